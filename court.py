@@ -3,7 +3,7 @@
     python court.py FRAMES... --out DIR
 
 The hull of all Hough lines takes in stands and roof, so the floor is found by its colour. The lines then confirm
-that it is a court and bound the crop.
+that it is a court and set the crop's sides.
 """
 
 import argparse
@@ -14,23 +14,29 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-# Lengths in pixels refer to a small copy of the frame, which makes detection fast and independent of resolution.
+# Lines. Pixels here and below are those of a small copy of the frame, which is fast and alike at any resolution.
 WORK_AREA = 360 * 240
-MIN_SIDE = 32  # a thinner frame cannot show a court
+MIN_SIDE = 32  # of the frame itself: a thinner one cannot show a court
 CANNY_THRESHOLDS = (50, 150)
-HOUGH_VOTES, HOUGH_LENGTH, HOUGH_GAP = 25, 25, 3
+HOUGH_VOTES, HOUGH_LENGTH, HOUGH_GAP = 60, 40, 3
 
-LIGHTNESS_WEIGHT = 0.35  # glare and shade change a floor's lightness far more than its hue
-CLOSE_MATCH, LOOSE_MATCH = 12, 30  # distance from the floor's colour, in 8-bit Lab with weighted lightness
-MAX_ROUGHNESS = 6  # range of lightness over 3x3 pixels that still counts as bare floor
-MIN_PATCH = 0.08  # share of the largest patch of floor that another needs to join it
+# Floor. Colour distances are in 8-bit Lab.
+LAB_WEIGHTS = np.array([0.35, 1, 1], np.float32)  # glare and shade change lightness far more than hue
+CLOSE_MATCH, LOOSE_MATCH = 12, 36  # distances from the floor's colour
+MAX_ROUGHNESS = 6  # range of colour over 3x3 pixels that still counts as smooth
+MIN_PATCH = 0.08  # close matches that a patch needs, as a share of the best patch's
+PERSON_WIDTH, MIN_CONTACT = 18, 20  # a patch joins if this many of its pixels lie within a person's width of the floor
+MIN_OVERLAP = 0.2  # or if this share of it lies in the floor's hull,
+FAR_SLACK = 8  # provided that it rises no more than this above the floor
+SQUARE = np.ones((3, 3), np.uint8)
 
-MIN_FLOOR = 0.08  # share of the frame
-MIN_MARKINGS = 0.0  # summed length of the floor's lines, in square roots of the frame's area
+# Court or not
+MIN_FLOOR, MAX_FLOOR = 0.08, 0.75  # share of the frame
+MIN_BRIGHTNESS = 0.7  # relative to the whole frame: a court is lit, while ground under open sky is dark
+MIN_STRAIGHT, LINE_REACH = 160, 4  # this many pixels of the floor's outline must be this near to a Hough line
 
-HEADROOM = 0.16  # above the floor's far edge, in frame heights
-FOOTROOM = 0.05  # below its near edge
-SIDEROOM = 0.03
+# Room for people beyond the floor, as shares of the frame's longer side
+HEADROOM, SIDEROOM, FOOTROOM, MIN_FOOTROOM = 0.12, 0.04, 0.075, 0.01
 BAND = 0.2  # Section 3.2: the outer share of the floor, where referees and coaches stand
 IMAGE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 
@@ -58,12 +64,12 @@ def detect_court(rgb: np.ndarray) -> Court:
 
     small = shrink(rgb)
     lines, floor = find_lines(small), find_floor(small)
-    found = is_court(floor, lines, small.shape[:2])
+    found = is_court(small, floor, lines)
     scale = np.array([width / small.shape[1], height / small.shape[0]], np.float32)
-    lines = (lines + 0.5) * np.tile(scale, 2)
+    lines = (lines.astype(np.float32) + 0.5) * np.tile(scale, 2)  # + 0.5: pixel centres
     if not found:
         return Court((0, 0, width, height), frame, lines, found=False)
-    polygon = (floor + 0.5) * scale
+    polygon = (floor.astype(np.float32) + 0.5) * scale
     return Court(crop_box(lines, polygon, width, height), polygon, lines, found=True)
 
 
@@ -78,71 +84,106 @@ def shrink(rgb: np.ndarray) -> np.ndarray:
 def find_lines(rgb: np.ndarray) -> np.ndarray:
     """Algorithm 1, line 7: the (L, 4) Hough segments of the Canny edges."""
     edges = cv2.Canny(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY), *CANNY_THRESHOLDS)
-    lines = cv2.HoughLinesP(edges, 1, np.pi / 180, HOUGH_VOTES, minLineLength=HOUGH_LENGTH, maxLineGap=HOUGH_GAP)
-    return np.empty((0, 4), np.float32) if lines is None else lines.reshape(-1, 4).astype(np.float32)
+    edges = cv2.dilate(edges, np.ones((2, 1), np.uint8))  # or Hough loses a shallow line at each of its steps
+    lines = cv2.HoughLinesP(edges, 1, np.pi / 90, HOUGH_VOTES, minLineLength=HOUGH_LENGTH, maxLineGap=HOUGH_GAP)
+    return np.empty((0, 4), np.int32) if lines is None else lines.reshape(-1, 4)
 
 
 def find_floor(rgb: np.ndarray) -> np.ndarray:
-    """The (K, 2) convex hull of the bare floor, which spans the players and paint on it; K is 0 if there is none.
+    """The floor's (K, 2) convex hull, which spans the people on it; K is 0 if nothing looks like a floor.
 
-    Like Canny, this uses two thresholds. Smooth patches may drift far from the floor's colour, as wood does under
-    uneven light, but count only by their pixels that match it closely. Walls and boards lie beyond an edge.
+    Like Canny, this uses two thresholds. A smooth patch may drift far from the floor's colour, as wood does under
+    uneven light, but counts only by its pixels that match closely. Walls and boards lie beyond an edge.
     """
-    lab = cv2.cvtColor(cv2.medianBlur(rgb, 5), cv2.COLOR_RGB2LAB)  # the median wipes out painted lines and grain
-    colours = lab * np.array([LIGHTNESS_WEIGHT, 1, 1], np.float32)  # (h, w, 3)
-    smooth = length(cv2.morphologyEx(colours, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))) < MAX_ROUGHNESS
-    distance = length(colours - floor_colour(colours, smooth))  # (h, w)
+    colours = cv2.cvtColor(cv2.medianBlur(rgb, 5), cv2.COLOR_RGB2LAB) * LAB_WEIGHTS  # (h, w, 3), without thin lines
+    smooth = norm(cv2.morphologyEx(colours, cv2.MORPH_GRADIENT, SQUARE)) < MAX_ROUGHNESS  # (h, w)
+    distance = norm(colours - floor_colour(colours, smooth))  # (h, w)
+    bare = Patches(smooth & (distance < LOOSE_MATCH))
+    votes = bare.count(distance < CLOSE_MATCH)
+    floor = bare.select(votes > MIN_PATCH * votes.max())
+    if not floor.any():
+        return np.empty((0, 2), np.int32)
+    beyond = np.zeros_like(floor)  # whatever reaches up here is a wall or a board
+    beyond[: max(floor.any(1).argmax() - FAR_SLACK, 0)] = True
 
-    bare = (smooth & (distance < LOOSE_MATCH)).astype(np.uint8)
-    bare = cv2.morphologyEx(bare, cv2.MORPH_OPEN, np.ones((3, 3), np.uint8))  # cuts thin leaks into the stands
-    count, patches = cv2.connectedComponents(bare, connectivity=4)
-    votes = np.bincount(patches[(bare > 0) & (distance < CLOSE_MATCH)], minlength=count)
-    floor = (votes > MIN_PATCH * votes.max())[patches].astype(np.uint8)
-    floor = cv2.dilate(floor, np.ones((3, 3), np.uint8))  # gives back the rim that the edges took
-    outlines, _ = cv2.findContours(floor, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-    if not outlines:
-        return np.empty((0, 2), np.float32)
-    return cv2.convexHull(np.concatenate(outlines)).reshape(-1, 2).astype(np.float32)
+    # People cut off pieces of floor. Step sideways over them, once: more steps would cross the baseline.
+    beside = cv2.dilate(floor.astype(np.uint8), np.ones((1, 2 * PERSON_WIDTH + 1), np.uint8)) > 0
+    floor |= bare.select((bare.count(beside) > MIN_CONTACT) & (bare.count(beyond) == 0))
+
+    # Paint and stained wood have other colours. They give themselves away by reaching into the hull.
+    painted = Patches(smooth)
+    sizes, low = painted.count(smooth), painted.count(beyond) == 0
+    for _ in range(3):
+        inside = cv2.fillConvexPoly(np.zeros(floor.shape, np.uint8), hull(floor), 1) > 0
+        floor |= painted.select((painted.count(inside) > MIN_OVERLAP * sizes) & low)
+    return hull(cv2.dilate(floor.astype(np.uint8), SQUARE))  # with the rim, which is never smooth
 
 
 def floor_colour(colours: np.ndarray, smooth: np.ndarray) -> np.ndarray:
-    """The commonest of the (h, w, 3) colours among smooth, well-lit pixels where a camera puts the floor."""
-    height, width = smooth.shape
-    y, x = np.ogrid[:height, :width]
-    prior = np.exp(-(((y / height - 0.65) / 0.22) ** 2)) * np.exp(-(((x / width - 0.5) / 0.5) ** 2))
-    weights = (prior * smooth * colours[..., 0])[::4, ::4].ravel() + 1e-6
-    samples = colours[::4, ::4].reshape(-1, 3)
-    bins = (samples // 8).astype(int) @ (1024, 32, 1)
-    colour = samples[bins == np.bincount(bins, weights).argmax()].mean(0)
-    for _ in range(4):  # mean shift, so that the answer does not hang on where the bins fall
-        near = length(samples - colour) < CLOSE_MATCH
-        colour = np.average(samples[near], axis=0, weights=weights[near])
-    return colour.astype(np.float32)
+    """The commonest of the (h, w, 3) colours among smooth, well-lit pixels a little below the frame's middle."""
+    colours, smooth = colours[::4, ::4], smooth[::4, ::4]
+    y, x = np.linspace(0, 1, smooth.shape[0])[:, None], np.linspace(0, 1, smooth.shape[1])
+    prior = np.exp(-(((y - 0.65) / 0.22) ** 2) - ((x - 0.5) / 0.5) ** 2)
+    samples, weights = colours.reshape(-1, 3), (prior * smooth * colours[..., 0]).ravel() + 1e-6
+    bins = (samples // 8).astype(int) @ (32 * 32, 32, 1)
+    near = bins == np.bincount(bins, weights).argmax()
+    for _ in range(5):  # mean shift, so that the answer does not hang on where the bins fall
+        colour = np.average(samples[near], axis=0, weights=weights[near]).astype(np.float32)
+        near = norm(samples - colour) < CLOSE_MATCH
+    return colour
 
 
-def length(vectors: np.ndarray) -> np.ndarray:
-    """The Euclidean norm over the last axis, several times faster than np.linalg.norm on images."""
+class Patches:
+    """The connected parts of a mask, after cutting the thin leaks between them. Patch 0 is the background."""
+
+    def __init__(self, mask: np.ndarray) -> None:
+        opened = cv2.morphologyEx(mask.astype(np.uint8), cv2.MORPH_OPEN, SQUARE)
+        self.number, labels = cv2.connectedComponents(opened, connectivity=4)
+        self.labels = labels.astype(np.intp)
+
+    def count(self, mask: np.ndarray) -> np.ndarray:
+        """How many pixels of an (h, w) mask each patch holds; none for the background."""
+        return np.bincount(self.labels[mask & (self.labels > 0)], minlength=self.number)
+
+    def select(self, chosen: np.ndarray) -> np.ndarray:
+        """The (h, w) mask of the patches whose flag is set."""
+        return chosen.take(self.labels)
+
+
+def hull(mask: np.ndarray) -> np.ndarray:
+    """The (K, 2) convex hull of a mask that is not empty."""
+    outlines, _ = cv2.findContours(mask.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    return cv2.convexHull(np.concatenate(outlines)).reshape(-1, 2)
+
+
+def norm(vectors: np.ndarray) -> np.ndarray:
+    """The Euclidean norm over the last axis, faster than np.linalg.norm on images."""
     return np.sqrt(np.einsum("...c,...c->...", vectors, vectors))
 
 
-def is_court(floor: np.ndarray, lines: np.ndarray, shape: tuple[int, ...]) -> bool:
-    """Whether the floor is large, and marked or bounded by straight lines."""
-    height, width = shape
-    if len(floor) < 3 or cv2.contourArea(floor) < MIN_FLOOR * height * width or floor[:, 1].min() == 0:
+def is_court(rgb: np.ndarray, floor: np.ndarray, lines: np.ndarray) -> bool:
+    """Whether the floor is of a likely size, well lit, and bounded by straight lines with its far edge in view."""
+    if len(floor) < 3 or floor[:, 1].min() == 0:
         return False
-    ends = lines.reshape(-1, 2, 2)
-    near = [all(cv2.pointPolygonTest(floor, end.tolist(), True) > -8 for end in pair) for pair in ends]
-    lengths = np.linalg.norm(ends[:, 1] - ends[:, 0], axis=1)
-    return bool(lengths[near].sum() >= MIN_MARKINGS * WORK_AREA**0.5)
+    inside, outline, near_lines = np.zeros((3, *rgb.shape[:2]), np.uint8)
+    cv2.fillConvexPoly(inside, floor, 1)
+    cv2.polylines(outline, [floor], True, 1)
+    cv2.polylines(near_lines, list(lines.reshape(-1, 2, 2)), False, 1, 2 * LINE_REACH + 1)
+    straight = (outline & near_lines)[LINE_REACH:-LINE_REACH, LINE_REACH:-LINE_REACH].sum()  # off the frame's edge
+    lit = sum(cv2.mean(rgb, inside)) > MIN_BRIGHTNESS * sum(cv2.mean(rgb))
+    return bool(MIN_FLOOR < inside.mean() < MAX_FLOOR and lit and straight >= MIN_STRAIGHT)
 
 
 def crop_box(lines: np.ndarray, floor: np.ndarray, width: int, height: int) -> tuple[int, int, int, int]:
-    """Algorithm 1, lines 8-11, tightened to the floor and the people on it."""
-    points = np.concatenate([lines.reshape(-1, 2), floor])
-    (left, _), (right, _) = points.min(0), points.max(0)
-    x0, x1 = min(width / 15, left), max(width * 14 / 15, right)
-    y0, y1 = floor[:, 1].min() - HEADROOM * height, floor[:, 1].max() + FOOTROOM * height
-    x0, x1 = x0 - SIDEROOM * width, x1 + SIDEROOM * width
+    """Algorithm 1, lines 8-11, with the top and the bottom taken from the floor, as lines abound in the stands."""
+    xs = np.concatenate([lines[:, 0], lines[:, 2], floor[:, 0]])  # a hull's box is the box of its points
+    far, near, size = floor[:, 1].min(), floor[:, 1].max(), max(width, height)
+    x0 = min(width / 15, xs.min()) - SIDEROOM * size
+    x1 = max(width * 14 / 15, xs.max()) + SIDEROOM * size
+    y0 = far - HEADROOM * size
+    y1 = max(
+        min(height * 8 / 9, near + FOOTROOM * size), near + MIN_FOOTROOM * size
+    )  # 8/9 must not cut the floor itself
     return max(int(x0), 0), max(int(y0), 0), min(int(x1), width), min(int(y1), height)
 
 
