@@ -1,0 +1,97 @@
+"""A run's folder: claiming it, its settings, its table of metrics and its pictures."""
+
+import csv
+import io
+import json
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+import cli
+from data import Batch, Dataset, naming, read_image, read_json
+from draw import captions, overlay, sheet, write_image
+from inference import Patch, Predictor
+from recipe import Settings, resolve
+
+Row = dict[str, float | None]
+
+
+def holds_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("settings.json", "last.pt", "best.pt"))
+
+
+def choose(out: Path | None, given: dict[str, Any], resume: bool) -> tuple[Path, Settings]:
+    """The folder and the settings of a new run, or of the run to resume. Writes nothing."""
+    if out is None:
+        asked = Settings(**given)
+        name = asked.variant if asked.task == "shadow" else f"{asked.task}-{asked.variant}"
+        folders = (Path("runs", name if n == 1 else f"{name}-{n}") for n in count(1))
+        out = next(folders)
+        while holds_run(out) and (holds_run(following := next(folders)) or not resume):
+            out = following
+    if not holds_run(out):
+        return out, resolve(given)
+    if not resume:
+        raise ValueError(f"{out} already holds a run: continue it with --resume, or choose another --out")
+    with naming(str(out / "settings.json")):
+        settings = Settings(**read_json(out / "settings.json"))
+    stored = asdict(settings)
+    if differ := [f"--{k.replace('_', '-')} was {stored[k]}, not {v}" for k, v in given.items() if v != stored[k]]:
+        raise ValueError(f"cannot resume {out} with other settings: {'; '.join(differ)}")
+    return out, settings
+
+
+def write_text(path: Path, text: str) -> None:
+    """Whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = Path(f"{path}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def write_settings(folder: Path, settings: Settings) -> None:
+    write_text(folder / "settings.json", json.dumps(asdict(settings), indent=1))
+
+
+def write_metrics(folder: Path, rows: list[Row]) -> None:
+    """metrics.csv, and its plot."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[-1]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({k: v and round(v, 6) for k, v in row.items()} for row in rows)
+    write_text(folder / "metrics.csv", text.getvalue())
+
+    figure = Figure((10, 4), layout="constrained")
+    panels = {
+        "loss": [name for name in rows[-1] if name.startswith("loss")],
+        "validation AP": [name for name in rows[-1] if name.endswith("_segm") and name.split("_")[0].isalpha()],
+    }
+    for i, (title, names) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(1, 2, i, title=title, xlabel="step")
+        for name in names:
+            axes.plot([row["step"] or 0 for row in rows], [row[name] or 0 for row in rows], ".-", label=name)
+        if names:
+            axes.legend()
+    figure.savefig(folder / "curves.png")
+
+
+def write_samples(folder: Path, batches: list[Batch]) -> None:
+    """What the network is trained on."""
+    pictures = [
+        overlay(image.permute(1, 2, 0).numpy(), ([Patch.of(mask) for mask in own] for own in masks.numpy()))
+        for batch in batches
+        for image, masks in zip(batch.images, batch.masks.split(batch.counts))
+    ]
+    write_image(folder / "samples.jpg", sheet(pictures[:12]))
+
+
+def write_predictions(folder: Path, predictor: Predictor, dataset: Dataset) -> None:
+    pictures = []
+    for record in dataset.records[:8]:
+        rgb = read_image(record.path, record.frame)
+        found = cli.detect(predictor, rgb)
+        pictures.append(overlay(rgb, found.patches(), captions(found, predictor.config)))
+    write_image(folder / "predictions.jpg", sheet(pictures))
