@@ -14,7 +14,7 @@ import torch
 
 from court import detect_court
 from fis import FIS
-from inference import PRECISIONS, Found, Predictor
+from inference import DETECTIONS, PRECISIONS, Found, Predictor
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -37,6 +37,7 @@ def add_machine_options(parser: ArgumentParser) -> None:
 
 def add_predictor_options(parser: ArgumentParser) -> None:
     parser.add_argument("--weights", type=Path, action="append", help="a checkpoint; repeat it for an ensemble")
+    parser.add_argument("--limit", type=number(int, 1), default=DETECTIONS, help="most detections in an image")
     parser.add_argument("--size", type=number(int, 32), help="short edge (default: the checkpoint's)")
     parser.add_argument("--flip", action="store_true", help="also look at the mirror image")
     parser.add_argument(
@@ -46,11 +47,11 @@ def add_predictor_options(parser: ArgumentParser) -> None:
     add_machine_options(parser)
 
 
-def predictor_from(args: Namespace, threshold: float, models: list[FIS] | None = None) -> Predictor:
+def predictor_from(args: Namespace, threshold: float) -> Predictor:
     if not args.weights:
         raise ValueError("--weights is required")
-    options = {name: getattr(args, name) for name in ("size", "flip", "scales", "device", "precision", "compile")}
-    return Predictor(*(models or map(FIS.load, args.weights)), threshold=threshold, **options)
+    names = "limit", "size", "flip", "scales", "device", "precision", "compile"
+    return Predictor(*map(FIS.load, args.weights), threshold=threshold, **{name: getattr(args, name) for name in names})
 
 
 def detect(predictor: Predictor, rgb: np.ndarray, crop: bool = True) -> Found:

@@ -43,7 +43,7 @@ def open_image(path: Path) -> Iterator[Image.Image]:
 
 
 def read_image(path: Path, frame: int | None = None, shrink: int = 1) -> np.ndarray:
-    """An image or a video's frame as a viewer shows it, (H, W, 3) uint8. A JPEG may come up to `shrink` times smaller."""
+    """An image or a video's frame as a viewer shows it, (H, W, 3) uint8. A JPEG may be `shrink` times smaller."""
     if frame is not None:
         video = cv2.VideoCapture(str(path))
         video.set(cv2.CAP_PROP_POS_FRAMES, frame)
@@ -76,7 +76,7 @@ def run_lengths(rle: RLE) -> np.ndarray:
 
 
 def draw_mask(rle: RLE, size: Size, box: tuple[int, int, int, int] | None = None) -> np.ndarray:
-    """The mask resized to `size` by nearest neighbour, or the part x0, y0, x1, y1 of that, with no full-size decoding."""
+    """The mask resized to `size` by nearest neighbour, or its part x0, y0, x1, y1, with no full-size decoding."""
     (h, w), (x0, y0, x1, y1) = rle["size"], box or (0, 0, size[1], size[0])
     rows, cols = (2 * np.arange(y0, y1) + 1) * h // (2 * size[0]), (2 * np.arange(x0, x1) + 1) * w // (2 * size[1])
     left, top, width, height = coco.toBbox(rle)
@@ -227,7 +227,7 @@ def read_annotations(path: Path, images: Path | None = None, *, pairs: bool, ope
         dataset.records.append(record)
         dataset.notes += [f"{where}: {note}" for note in notes]
     dataset.records.sort(key=lambda record: (record.path, record.frame or 0))
-    if annotations and not any(r.instances or r.extras for r in dataset.records) and used:
+    if used and not any(record.instances or record.extras for record in dataset.records):
         raise ValueError(f"{path}: every mask is empty; boxes alone are not enough")
     return dataset
 
@@ -272,7 +272,7 @@ def pair_labels(names: dict[str, str]) -> dict[str, int]:
     if set(names) == {"1", "2"} and all(name in (i, "") for i, name in names.items()):
         return {"1": 0, "2": 1}
     raise ValueError(
-        f"pairs need a category named 'shadow', and it has {sorted(names.values())}; for single masks use --task instances"
+        f"pairs need a category named 'shadow', and it has {sorted(names.values())}; without pairs use --task instances"
     )
 
 
@@ -331,7 +331,7 @@ class Sample(NamedTuple):
 
     def visible(self) -> "Sample":
         """Without the instances that have lost a mask."""
-        keep = self.masks.any((2, 3)).all(1)
+        keep = np.all(self.masks.any((2, 3)), axis=1)
         return self if keep.all() else Sample(self.image, self.masks[keep], self.labels[keep])
 
 
@@ -406,7 +406,7 @@ def collate(samples: list[Sample]) -> Batch:
 
 @dataclass
 class Batches(torch.utils.data.Dataset):
-    """Item `step` is that step's batch, in `parts` pieces. It depends on the seed and the step alone, so runs resume."""
+    """Item `step` is that step's batch in `parts` pieces. It depends on seed and step alone, so runs resume."""
 
     records: list[Record]
     view: Callable[[Record, np.random.Generator], Sample]

@@ -55,6 +55,15 @@ def predict_dataset(predictor: Predictor, dataset: Dataset, crop: bool = True) -
     return results
 
 
+def score_model(predictor: Predictor, dataset: Dataset) -> Figures:
+    return score(ground_truth(dataset), predict_dataset(predictor, dataset))
+
+
+def headline(figures: Figures) -> float:
+    """The figure that models are compared by: SOAP for pairs, mask AP for single masks."""
+    return figures.get("soap_segm", figures.get("instance_segm")) or 0
+
+
 def read_results(path: Path, dataset: Dataset) -> list[Entry]:
     """A COCO result list, with the annotation file's spelling of ids and its size of masks."""
     records = {key(record.id): record for record in dataset.records}

@@ -289,8 +289,8 @@ class Head(nn.Module):
         e = self.embed(queries)
         # e . (W x + b) = (e W) . x + e . b, which projects Q embeddings in place of L pixels
         masks = [
-            torch.baddbmm(e @ linear.bias[:, None], e @ linear.weight, x.mT)
-            for linear, x in zip(self.project.children(), state.pixels)
+            torch.baddbmm(e @ bias[:, None], e @ weight, x.mT)
+            for (weight, bias), x in zip((linear.parameters() for linear in self.project), state.pixels)
         ]
         return Prediction(self.classify(queries), torch.stack(masks, dim=2).unflatten(3, grid))
 
@@ -453,7 +453,7 @@ FASTINST_NAMES = {  # patterns for re.sub, applied in order
 
 def from_fastinst(published: dict[str, Tensor]) -> tuple[Config, dict[str, Tensor]]:
     """Rename FastInst's tensors. Its files name no classes: 80 of them are COCO's, and others are numbered."""
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for name, tensor in published.items():
         for pattern, replacement in FASTINST_NAMES.items():
             name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]

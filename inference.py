@@ -22,10 +22,10 @@ from pycocotools import mask as coco
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from fis import FIS
+    from fis import FIS, Config
 
 STRIDE = 8
-DETECTIONS = 100  # at most, from one view of an image
+DETECTIONS = 100  # at most, in an image
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 WINDOWS_AT_ONCE = 4
 FUSE_FLOOR, FUSE_IOU = 0.05, 0.5  # a view's detection votes from this probability, for a mask it overlaps this much
@@ -244,9 +244,16 @@ class Candidates(NamedTuple):
     logits: Tensor  # (N, P, h, w)
 
 
-def best_candidates(probabilities: Tensor, logits: Tensor, floor: float) -> Candidates:
+def input_grid(config: Config, size: Sequence[int], part: Sequence[int] = (), zoom: float = 1) -> tuple[int, int]:
+    """The cells that an image of `size` (H, W), or a `part` of it, is resized to. Whole cells map back exactly."""
+    zoom *= min(config.size / min(size), config.max_size / max(size))
+    rows, cols = (max(round(length * zoom / STRIDE), 1) for length in part or size)
+    return rows, cols
+
+
+def best_candidates(probabilities: Tensor, logits: Tensor, floor: float, limit: int) -> Candidates:
     """The likeliest (query, class) pairs of probabilities (Q, C). No score exceeds its probability, so cut early."""
-    values, index = probabilities.flatten().topk(min(DETECTIONS, probabilities.numel()))
+    values, index = probabilities.flatten().topk(min(limit, probabilities.numel()))
     n, classes = int((values >= floor).sum()), probabilities.shape[1]
     return Candidates(values[:n], index[:n] % classes, logits[index[:n] // classes].float())
 
@@ -276,7 +283,7 @@ def fuse(views: list[Candidates], say: Tensor) -> Candidates:
     central = [float(p * share(mask)[v]) for p, mask, v in zip(probabilities, masks, view)]
     free, fused = masks.flatten(2).any(2).all(1), []
     for seed in np.argsort(central)[::-1].tolist():
-        if not free[seed] or len(fused) == len(views) * DETECTIONS:
+        if not free[seed]:
             continue
         x0, y0, x1, y1 = boxes_of(masks[seed].any(0)).tolist()
         common = (masks[..., y0:y1, x0:x1] & masks[seed, :, y0:y1, x0:x1]).sum((2, 3))  # (N, P)
@@ -303,6 +310,7 @@ class Predictor:
         self,
         *models: FIS,
         threshold: float = 0.5,
+        limit: int = DETECTIONS,
         size: int | None = None,
         flip: bool = False,
         scales: Sequence[float] = (1.0,),
@@ -314,7 +322,8 @@ class Predictor:
             raise ValueError("a Predictor needs one model, or several with the same task and classes")
         self.config, self.device = models[0].config, pick_device(device)
         self.networks = [Network(model, self.device, pick_dtype(precision, self.device), compile) for model in models]
-        self.threshold, self.size, self.scales, self.flips = threshold, size, scales, [False, True][: 1 + flip]
+        self.threshold, self.limit, self.size = threshold, limit, size
+        self.scales, self.flips = scales, [False, True] if flip else [False]
 
     @torch.no_grad()
     def __call__(self, rgb: np.ndarray, crop: Box | None = None) -> Found:
@@ -326,20 +335,17 @@ class Predictor:
         x0, y0, x1, y1 = crop = crop or (0, 0, width, height)
         if not (0 <= x0 < x1 <= width and 0 <= y0 < y1 <= height):
             raise ValueError(f"the crop {crop} does not lie within the {width}x{height} image")
-        image = torch.from_numpy(np.require(rgb[y0:y1, x0:x1], requirements="CW")).to(self.device)
+        image = torch.from_numpy(np.require(rgb[y0:y1, x0:x1], requirements=["C", "W"])).to(self.device)
 
         passes = []
         for network, scale, flip in product(self.networks, self.scales, self.flips):
-            config = network.config
-            zoom = scale * (self.size or config.size) / config.size
-            zoom *= min(config.size / min(height, width), config.max_size / max(height, width))
-            grid = max(round((y1 - y0) * zoom / STRIDE), 1), max(round((x1 - x0) * zoom / STRIDE), 1)
-            passes.append((network, grid, flip))
+            zoom = scale * (self.size or network.config.size) / network.config.size
+            passes.append((network, input_grid(network.config, (height, width), (y1 - y0, x1 - x0), zoom), flip))
         probabilities, labels, logits = self.detect(image[None].permute(0, 3, 1, 2), passes)
 
         mask_scores = probabilities[:, None] * mask_quality(logits)
         scores, order = mask_scores.mean(1).sort(descending=True, stable=True)
-        keep = order[: int((scores >= self.threshold).sum())]
+        keep = order[: min(int((scores >= self.threshold).sum()), self.limit)]
         return Found(scores[: len(keep)], labels[keep], mask_scores[keep], logits[keep], crop, (height, width))
 
     def detect(self, image: Tensor, passes: list[tuple[Network, tuple[int, int], bool]]) -> Candidates:
@@ -350,14 +356,15 @@ class Predictor:
             pixels = resize(image, (STRIDE * grid[0], STRIDE * grid[1]))
             window = network.config.window // STRIDE
             if len(passes) == 1 and (not window or max(grid) <= window):
-                return best_candidates(*(x[0] for x in network(pixels)), floor=self.threshold)
+                probabilities, logits = network(pixels)
+                return best_candidates(probabilities[0], logits[0], self.threshold, self.limit)
 
             cells = (pixels.flip(3) if flip else pixels).unflatten(3, (-1, STRIDE)).unflatten(2, (-1, STRIDE))
             windows = list(product(tile(grid[0], window), tile(grid[1], window)))
             crops = torch.cat([cells[:, :, y, :, x].flatten(4).flatten(2, 3) for (y, _), (x, _) in windows])
             outputs = (output for batch in crops.split(WINDOWS_AT_ONCE) for output in zip(*network(batch)))
             for ((y, y_say), (x, x_say)), output in zip(windows, outputs):
-                probabilities, labels, logits = best_candidates(*output, floor=FUSE_FLOOR)
+                probabilities, labels, logits = best_candidates(*output, floor=FUSE_FLOOR, limit=self.limit)
                 logits = F.pad(logits, (x.start, grid[1] - x.stop, y.start, grid[0] - y.stop), value=-10)
                 say = y_say.outer(x_say)[None, None].to(self.device) / len(passes)
                 logits, say = (resize(t.flip(3) if flip else t, canvas) for t in (logits, say))

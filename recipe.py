@@ -1,7 +1,7 @@
 """A run's settings: the options of train.py, and their defaults for each task."""
 
 from argparse import ArgumentParser, BooleanOptionalAction
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -85,4 +85,4 @@ def resolve(given: dict[str, Any]) -> Settings:
         raise ValueError("--window is for --task court, and must be a multiple of 32")
     recipes: dict[tuple[bool, bool], dict] = {(False, True): DEMO, (True, False): COURT, (True, True): COURT_DEMO}
     recipe = recipes.get((asked.task == "court", asked.generated), {})
-    return Settings(**{"box_aware": asked.task == "shadow"} | recipe | given)
+    return replace(Settings(box_aware=asked.task == "shadow"), **recipe | given)

@@ -3,20 +3,37 @@
 import csv
 import io
 import json
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import torch
 from matplotlib.figure import Figure
 
 import cli
-from data import Batch, Dataset, naming, read_image, read_json
+from data import Batch, Record, naming, read_image, read_json
 from draw import captions, overlay, sheet, write_image
 from inference import Patch, Predictor
 from recipe import Settings, resolve
+from trainer import TERMS
 
 Row = dict[str, float | None]
+
+
+@dataclass
+class Log:
+    """A run's history. It is stored in last.pt, so that it always agrees with the weights."""
+
+    fingerprint: int  # of the training file
+    rows: list[Row] = field(default_factory=list)  # of metrics.csv
+    terms: list[list[float]] = field(default_factory=list)  # the losses of each step since the last row
+
+    def add_row(self, epoch: int, step: int, skipped: int, figures: Row) -> None:
+        means = torch.tensor(self.terms).view(-1, len(TERMS)).mean(0).tolist()
+        losses = {"loss": sum(means)} | {f"loss_{name}": mean for name, mean in zip(TERMS, means)}
+        self.rows.append({"epoch": epoch, "step": step, "skipped": skipped, **losses, **figures})
+        self.terms.clear()
 
 
 def holds_run(folder: Path) -> bool:
@@ -88,9 +105,9 @@ def write_samples(folder: Path, batches: list[Batch]) -> None:
     write_image(folder / "samples.jpg", sheet(pictures[:12]))
 
 
-def write_predictions(folder: Path, predictor: Predictor, dataset: Dataset) -> None:
+def write_predictions(folder: Path, predictor: Predictor, records: list[Record]) -> None:
     pictures = []
-    for record in dataset.records[:8]:
+    for record in records[:4]:
         rgb = read_image(record.path, record.frame)
         found = cli.detect(predictor, rgb)
         pictures.append(overlay(rgb, found.patches(), captions(found, predictor.config)))

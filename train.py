@@ -26,33 +26,33 @@ import run_folder
 import synthetic
 from court_views import CourtViews
 from data import Batch, Batches, Dataset, Record, Sample, augment, find_soba, read_annotations
-from evaluate import category_ids, ground_truth, predict_dataset, table
+from evaluate import category_ids, headline, score_model, table
 from fis import FIS, VARIANTS, Config, read_checkpoint
 from inference import Predictor, pick_device
-from metrics import score
 from miss import grid_mask
 from recipe import Settings
-from trainer import TERMS, Trainer
+from run_folder import Log
+from trainer import Trainer
 
 IMAGENET = "timm/resnet50d.ra2_in1k"
 SAVE_EVERY = 300  # seconds, besides each evaluation
 
 
-def data_files(settings: Settings, folder: Path, generate: bool) -> tuple[Path, Path | None, Path | None]:
+def generate_scenes(settings: Settings, folder: Path) -> None:
+    print(f"No data given: training on {settings.scenes} generated scenes, written to {folder / 'scenes'}")
+    write, val = (synthetic.write_courts, 20) if settings.task == "court" else (synthetic.write_shadows, 100)
+    write(folder / "scenes", settings.scenes, val, settings.size or 384, settings.seed)
+
+
+def data_files(settings: Settings, folder: Path) -> tuple[Path, Path | None, Path | None]:
     """The training file, the validation file and the images."""
     if settings.train:
         val, images = (Path(path) if path else None for path in (settings.val, settings.images))
         return Path(settings.train), val, images
-    if settings.data:
-        return find_soba(Path(settings.data))
-    scenes, court = folder / "scenes", settings.task == "court"
-    print(f"No data given: training on {settings.scenes} generated scenes, written to {scenes}")
-    if generate:
-        write = synthetic.write_courts if court else synthetic.write_shadows
-        write(scenes, settings.scenes, 20 if court else 100, settings.size or 384, settings.seed)
-    if dist.is_initialized():
-        dist.barrier()
-    return (scenes / "train.json", scenes / "val.json", scenes / "images") if court else find_soba(scenes)
+    scenes = folder / "scenes"
+    if settings.generated and settings.task == "court":
+        return scenes / "train.json", scenes / "val.json", scenes / "images"
+    return find_soba(Path(settings.data or scenes))
 
 
 def configure(settings: Settings, dataset: Dataset) -> Config:
@@ -90,7 +90,7 @@ def initialise(model: FIS, settings: Settings) -> None:
             )
         except Exception as error:  # of the network, the disk or the file's format
             raise ValueError(
-                f"cannot load the backbone '{settings.backbone}' ({type(error).__name__}: {str(error).partition(chr(10))[0]}). "
+                f"cannot load the backbone '{settings.backbone}': {repr(error)[:200]}. "
                 f"Pass --backbone FILE with model.safetensors from https://huggingface.co/{IMAGENET}, "
                 "or --backbone none to start from random weights"
             ) from error
@@ -144,26 +144,72 @@ def checked(model: FIS, batch: Batch, device: torch.device) -> FIS:
     return model.cpu()
 
 
-def train(args: Namespace, device: torch.device, rank: int, processes: int) -> None:
+def read_data(settings: Settings, train: Path, val: Path | None, images: Path | None) -> tuple[Dataset, Dataset | None]:
+    """Check both files before the first step."""
+    datasets = [read_annotations(path, images, pairs=settings.task == "shadow") for path in (train, val) if path]
+    for path, dataset in zip((train, val), datasets):
+        print(f"{path}: {dataset.summary()}")
+        if not any(record.instances for record in dataset.records):
+            raise ValueError(f"{path} has no {'complete pairs' if dataset.pairs else 'masks'}")
+        category_ids(configure(settings, datasets[0]), dataset)
+    return datasets[0], datasets[1] if val else None
+
+
+def fit(
+    trainer: Trainer, batches: Batches, val: Dataset | None, log: Log, folder: Path, args: Namespace, writer: bool
+) -> None:
+    """The loop: update, and now and then evaluate and save. Of several processes, one is the `writer`."""
+    predictor = partial(Predictor, device=str(trainer.device), precision=args.precision)
+    evaluate_every = batches.steps_per_epoch * (args.eval_every or -(-trainer.settings.epochs // 6))
+    loader = make_loader(batches, range(trainer.step, trainer.steps), trainer.device, args.workers)
+    pause = 1 if sys.stderr.isatty() else 30
+    bar = tqdm(loader, total=trainer.steps, initial=trainer.step, disable=not writer, mininterval=pause, smoothing=0.05)
+    saved_at = time.monotonic()
+    for parts in bar:
+        if isinstance(parts, ValueError):
+            raise parts
+        if (terms := trainer.update(parts)) is not None:
+            log.terms.append(terms.tolist())
+            bar.set_postfix(loss=f"{terms.sum():.2f}", skipped=trainer.skipped, refresh=False)
+        evaluating = trainer.step == trainer.steps or trainer.step % evaluate_every == 0
+        if not (evaluating or (writer and time.monotonic() - saved_at >= args.save_every)):
+            continue
+
+        model = checked(trainer.result(), parts[0], trainer.device)
+        if evaluating:
+            figures = score_model(predictor(model, threshold=0), val) if val else {}
+            log.add_row(trainer.step // batches.steps_per_epoch, trainer.step, trainer.skipped, figures)
+            if val:
+                bar.write(f"step {trainer.step}: {'SOAP' if val.pairs else 'mask AP'} {headline(figures):.1f}")
+        if writer and evaluating:
+            run_folder.write_metrics(folder, log.rows)
+            run_folder.write_predictions(folder, predictor(model), val.records if val else batches.records)
+            if headline(figures) == max(map(headline, log.rows)):
+                model.save(folder / "best.pt")
+        if writer:  # last.pt comes last, so that a resumed run redoes whatever is missing
+            model.save(folder / "last.pt", trainer.state() | {"log": asdict(log)})
+        saved_at = time.monotonic()
+
+
+def train(args: Namespace, device: torch.device, rank: int = 0, processes: int = 1) -> None:
     given = {f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None}
     folder, settings = run_folder.choose(args.out, given, args.resume)
     last = folder / "last.pt"
     _, weights, saved = read_checkpoint(last) if last.exists() else (None, {}, None)
     if last.exists() and not saved:
         raise ValueError(f"{last} holds no training state; start a new run from it with --init")
+    if settings.generated and not saved and int(os.environ.get("LOCAL_RANK", 0)) == 0:
+        generate_scenes(settings, folder)
     if processes > 1:
-        dist.barrier()  # every process has chosen the folder before one writes to it
+        dist.barrier()  # the scenes are there, and all have chosen the folder before it holds a run
 
-    train_file, val_file, images = data_files(settings, folder, generate=rank == 0 and not saved)
-    dataset = read_annotations(train_file, images, pairs=settings.task == "shadow")
-    print(f"{train_file}: {dataset.summary()}")
-    if not any(record.instances for record in dataset.records):
-        raise ValueError(f"{train_file} has no {'complete pairs' if dataset.pairs else 'masks'} to train on")
-    config, val = configure(settings, dataset), None
-    if val_file:
-        val = read_annotations(val_file, images, pairs=dataset.pairs)
-        print(f"{val_file}: {val.summary()}")
-        category_ids(config, val)  # fail now, not at the first evaluation
+    train_file, val_file, images = data_files(settings, folder)
+    dataset, val = read_data(settings, train_file, val_file, images)
+    fingerprint = zlib.crc32(train_file.read_bytes())
+    log = Log(**saved["log"]) if saved else Log(fingerprint)
+    if log.fingerprint != fingerprint:
+        raise ValueError(f"cannot resume {folder}: {train_file} has changed; start a new run with --init {last}")
+    config = configure(settings, dataset)
     batches = make_batches(settings, dataset, config, rank, processes)
     steps = settings.epochs * batches.steps_per_epoch
 
@@ -172,61 +218,19 @@ def train(args: Namespace, device: torch.device, rank: int, processes: int) -> N
     if not saved:
         initialise(model, settings)
     trainer = Trainer(model, settings, steps, device, args.precision, args.compile)
-    fingerprint = zlib.crc32(train_file.read_bytes())
-    log = {"settings": asdict(settings), "data": fingerprint, "rows": [], "terms": []}
     if saved:
-        if saved["log"]["data"] != fingerprint:
-            raise ValueError(f"cannot resume {folder}: {train_file} has changed; start a new run with --init {last}")
         trainer.restore(weights, saved)
-        log = saved["log"]
         print(f"{folder} is finished" if trainer.step == steps else f"Resuming {folder} at step {trainer.step}")
     elif rank == 0:
-        run_folder.write_settings(folder, settings)
         run_folder.write_samples(folder, [part for step in range(3) for part in batches[step]])
+        run_folder.write_settings(folder, settings)
         print(f"Training {settings.variant} on {device} for {steps} steps, into {folder}")
-
-    predictor = partial(Predictor, device=str(device), precision=args.precision)
-    headline = "soap_segm" if dataset.pairs else "instance_segm"
-    evaluate_every = batches.steps_per_epoch * (args.eval_every or -(-settings.epochs // 10))
-    loader = make_loader(batches, range(trainer.step, steps), device, args.workers)
-    bar = tqdm(
-        loader, total=steps, initial=trainer.step, disable=rank > 0, mininterval=1 if sys.stderr.isatty() else 30
-    )
-    saved_at = time.monotonic()
-    for parts in bar:
-        if isinstance(parts, ValueError):
-            raise parts
-        if (terms := trainer.update(parts)) is not None:
-            log["terms"].append(terms.tolist())
-            bar.set_postfix(loss=f"{terms.sum():.2f}", skipped=trainer.skipped, refresh=False)
-        evaluating = trainer.step % evaluate_every == 0 or trainer.step == steps
-        if not evaluating and (rank or time.monotonic() - saved_at < args.save_every):
-            continue
-        result = checked(trainer.result(), parts[0], device)
-        if evaluating:
-            means = torch.tensor(log["terms"]).view(-1, len(TERMS)).mean(0).tolist()
-            row = {"epoch": trainer.step // batches.steps_per_epoch, "step": trainer.step, "skipped": trainer.skipped}
-            row |= {"loss": sum(means)} | {f"loss_{name}": mean for name, mean in zip(TERMS, means)}
-            if val:
-                row |= score(ground_truth(val), predict_dataset(predictor(result, threshold=0), val))
-                bar.write(f"epoch {row['epoch']}: loss {row['loss']:.2f}, {headline} {row.get(headline) or 0:.1f}")
-            best = all((row.get(headline) or 0) >= (earlier.get(headline) or 0) for earlier in log["rows"])
-            log["rows"], log["terms"] = [*log["rows"], row], []
-            if rank == 0:
-                run_folder.write_metrics(folder, log["rows"])
-                if best:
-                    result.save(folder / "best.pt")
-                if trainer.step == steps:
-                    run_folder.write_predictions(folder, predictor(result), val or dataset)
-        if rank == 0:
-            result.save(last, trainer.state() | {"log": log})  # last, so that a resumed run redoes what is missing
-        saved_at = time.monotonic()
+    fit(trainer, batches, val, log, folder, args, writer=rank == 0)
 
     if val:
-        print(f"{last} on {val_file}:\n{table(log['rows'][-1])}")
-    command = "fis predict" if Path(sys.argv[0]).parent.name == "fastinstshadow" else "python predict.py"
-    example = (val or dataset).records[0].path
-    print(f"Try next: {command} {shlex.join([str(example), '--weights', str(last)])}")
+        print(f"{last} on {val_file}:\n{table(log.rows[-1])}")
+    example = shlex.join([str((val or dataset).records[0].path), "--weights", str(last)])
+    print(f"Try next: {'fis predict' if 'fastinstshadow.launcher' in sys.modules else 'python predict.py'} {example}")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -234,7 +238,7 @@ def main(argv: list[str] | None = None) -> None:
     recipe.add_options(parser)
     parser.add_argument("--out", type=Path, help="the run's folder (default: a new one under runs/)")
     parser.add_argument("--resume", action="store_true", help="continue the run in --out, or else the latest")
-    parser.add_argument("--eval-every", type=cli.number(int, 1), help="epochs (default: a tenth of the run)")
+    parser.add_argument("--eval-every", type=cli.number(int, 1), help="epochs (default: a sixth of the run)")
     parser.add_argument("--save-every", type=cli.number(float, 0), default=SAVE_EVERY, help="seconds")
     parser.add_argument("--workers", type=cli.number(int, 0), help="loader processes (default: 8 on a GPU, else 0)")
     cli.add_machine_options(parser)
@@ -242,7 +246,7 @@ def main(argv: list[str] | None = None) -> None:
 
     device = pick_device(args.device)
     if not dist.is_torchelastic_launched():
-        train(args, device, 0, 1)
+        train(args, device)
         return
     if device.type == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))

@@ -42,12 +42,12 @@ class Objective(nn.Module):
             field = field(output.e3) if field and field.weight.requires_grad else None
 
         passes = [*zip(output.predictions, matches), *((prediction, matches[-1]) for prediction in guided)]
-        predicted = sum(self.prediction_loss(p, targets, m, count, box_aware, self.points) for p, m in passes)  # Eq. 5
+        layers = [self.prediction_loss(p, targets, m, count, box_aware, self.points) for p, m in passes]  # Eq. 5
         proposal = losses.proposal_loss(output.activation, targets, cells)  # Eq. 4
         direction = torch.zeros_like(proposal)
         if field is not None:
             direction = losses.direction_loss(field, output.predictions[-1], targets, matches[-1]) / count  # Eq. 1
-        return torch.hstack([proposal, predicted, direction])
+        return torch.hstack([proposal, torch.stack(layers).sum(0), direction])
 
 
 def learning_rate(step: int, steps: int) -> float:
@@ -131,6 +131,8 @@ class Trainer:
         else:
             self.streak = 0
             self.scaler.step(self.optimizer)
+        for buffer in self.statistics if processes > 1 else ():
+            dist.broadcast(buffer, 0)  # so that every process evaluates the model that is saved
         self.scaler.update()
         self.optimizer.zero_grad()
         self.step += 1

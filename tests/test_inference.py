@@ -1,0 +1,150 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import block, iou, random_block
+from pycocotools import mask as coco
+from scipy import ndimage
+
+from data import read_annotations, read_image
+from evaluate import score_model
+from fis import FIS, Config, Output, Prediction
+from inference import MAX_SHAPES, Found, Patch, Predictor, mask_quality
+
+gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+class Blobs(torch.nn.Module):
+    """A perfect segmenter of bright blobs, so that any error is the Predictor's."""
+
+    def __init__(self, probability=0.9, **config):
+        super().__init__()
+        self.config, self.probability = Config(task="court", **config), probability
+
+    def forward(self, images):
+        cells = F.avg_pool2d(images[:, 0].float(), 8) / 255 - 0.5
+        classes, masks = (
+            torch.tensor([0.0, 1]).repeat(len(images), 10, 1),
+            torch.full((len(images), 10, 1, *cells.shape[1:]), -9.0),
+        )
+        for b, own in enumerate(cells):
+            blobs, count = ndimage.label(own > 0)
+            for q in range(count):
+                classes[b, q] = torch.tensor([self.probability, 1 - self.probability])
+                masks[b, q, 0] = torch.where(torch.from_numpy(ndimage.binary_dilation(blobs == q + 1)), 40 * own, -20)
+        return Output(None, None, None, [], [Prediction(classes.log(), masks)])
+
+
+def picture(*masks):
+    return np.dstack([np.any(masks, 0) * np.uint8(255)] * 3)
+
+
+@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("views", [{}, {"flip": True, "scales": (1, 1.25)}], ids=["plain", "augmented"])
+def test_a_person_is_found_once_wherever_the_seams_fall(seed, views):
+    rng = np.random.default_rng(seed)
+    x, y = 8 * rng.integers(26), 8 * rng.integers(20)
+    people = (
+        block(x, y, x + 48, y + 104, (256, 400)),
+        block(336, 8, 384, 72, (256, 400)),
+    )  # the first is over half a window
+    found = Predictor(Blobs(size=256, window=128), threshold=0.2, device="cpu", **views)(picture(*people))
+    assert len(found) == 2 and found.scores.min() > 0.85
+    assert all(iou(found.masks[:, 0], person).max() > 0.93 for person in people)
+
+
+@pytest.mark.parametrize("window", [0, 64])
+@pytest.mark.parametrize("seed", range(5))
+def test_crop_and_map_back_are_exact(seed, window):
+    x, y = np.random.default_rng(seed).integers(40, size=2).tolist()
+    person, outsider = block(x + 40, y + 24, x + 72, y + 80, (200, 300)), block(270, 170, 300, 200, (200, 300))
+    predict = Predictor(Blobs(size=200, window=window), device="cpu")
+    found = predict(picture(person, outsider), crop=(x, y, x + 160, y + 120))
+    assert found.boxes.tolist() == [[[x + 40, y + 24, x + 72, y + 80]]]
+    assert found.masks.shape == (1, 1, 200, 300) and iou(found.masks[0, 0], person) > 0.98
+
+
+def test_an_ensemble_votes():
+    image, models = picture(block(8, 8, 40, 32)), [Blobs(p, size=40, max_size=64) for p in (0.9, 0.5)]
+    a, b, both = (
+        Predictor(*own, threshold=0.1, device="cpu")(image).scores for own in (models[:1], models[1:], models)
+    )
+    assert both == pytest.approx((a + b) / 2)
+    with pytest.raises(ValueError, match="same task and classes"):
+        Predictor(models[0], Blobs(classes=("other",)))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+@pytest.mark.parametrize("size", [(5, 9), (96, 128), (333, 257)])
+def test_masks_are_bilinear_upsampling(size, device):
+    torch.manual_seed(0)
+    logits = F.avg_pool2d(torch.randn(6, 2, 12, 16), 3, 1, 1) * 9 - torch.arange(0, 24, 2).view(6, 2, 1, 1)
+    found = Found(torch.ones(6), torch.zeros(6), torch.ones(6, 2), logits.to(device), (0, 0, *size[::-1]), size)
+    masks = F.interpolate(logits, size, mode="bilinear") > 0
+    assert torch.equal(found.masks.cpu(), masks) and masks[0].any() and not masks[-1].any()
+    for patches, own, boxes in zip(found.patches(), masks.numpy(), found.boxes.tolist()):
+        for patch, mask, box in zip(patches, own, boxes):
+            rle = coco.encode(np.asfortranarray(mask))
+            assert patch.rle(*size) == rle and coco.toBbox(rle).tolist() == [*box[:2], box[2] - box[0], box[3] - box[1]]
+    p = F.interpolate(logits, scale_factor=8, mode="bilinear").sigmoid()
+    quality = ((p * (p > 0.5)).sum((2, 3)) / (p > 0.5).sum((2, 3))).nan_to_num()
+    torch.testing.assert_close(mask_quality(logits.to(device)).cpu(), quality, atol=1e-4, rtol=0)
+
+
+def test_rle_of_masks_that_touch_the_borders():
+    rng = np.random.default_rng(0)
+    for mask in [block(0, 0, 60, 40), block(5, 0, 9, 40), *(random_block(rng) ^ random_block(rng) for _ in range(50))]:
+        assert Patch.of(mask).rle(40, 60) == coco.encode(np.asfortranarray(mask))
+
+
+@pytest.mark.parametrize("image", [np.zeros((9, 9), np.uint8), np.zeros((9, 9, 3)), np.zeros((0, 9, 3), np.uint8)])
+def test_other_arrays_are_refused(image):
+    with pytest.raises(ValueError, match="expected an RGB image"):
+        Predictor(Blobs())(image)
+
+
+def test_only_a_few_repeated_shapes_are_compiled(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda forward, **_: compiled.append(forward) or forward)
+    predict = Predictor(Blobs(size=32), compile=True, device="cpu")
+    for repeat in range(4):
+        for width in range(32, 200, 8):
+            predict(np.zeros((32, width, 3), np.uint8))
+        assert len(compiled) == (MAX_SHAPES if repeat >= 2 else 0)
+
+
+@pytest.fixture(scope="module")
+def model(run):
+    return FIS.load(run / "last.pt")
+
+
+@pytest.mark.parametrize("size", [(5, 9), (1, 1), (60, 9000)])
+@pytest.mark.parametrize("threshold", [0, 1])
+def test_odd_sizes_and_no_detections(model, size, threshold):
+    found = Predictor(model, threshold=threshold, flip=size == (5, 9))(np.zeros((*size, 3), np.uint8))
+    assert found.masks.shape == (len(found), 2, *size) and found.boxes.shape == (len(found), 2, 4)
+    assert found.scores.isfinite().all() and (len(found) == 0 or threshold == 0)
+
+
+@torch.no_grad()
+def test_folding_the_norms_changes_nothing(model, scenes):
+    image = torch.from_numpy(read_image(scenes[1] / "train-00001.jpg")).permute(2, 0, 1)[None]
+    _, masks = Predictor(model, device="cpu", precision="fp32").networks[0](image)
+    torch.testing.assert_close(masks[:, :5], model(image).predictions[-1].masks[:, :5], atol=0.01, rtol=1e-3)
+
+
+@gpu
+@pytest.mark.parametrize("compile", [False, True])
+def test_graphs_on_the_gpu_match_the_cpu(model, scenes, compile):
+    plain, fast = Predictor(model, device="cpu", precision="fp32"), Predictor(model, device="cuda", compile=compile)
+    for path in sorted(scenes[1].glob("train*")) * 2:
+        wanted, found = plain(read_image(path)), fast(read_image(path))
+        assert len(found) == len(wanted)
+        assert all(iou(found.masks.cpu(), pair).min(1).max() > 0.97 for pair in wanted.masks)
+    assert fast.networks[0].fast
+
+
+def test_half_precision_and_flipping_keep_the_score(model, scenes):
+    dataset = read_annotations(*scenes, pairs=True)
+    for options in ({"precision": "fp32"}, {"precision": "bf16"}, {"flip": True}):
+        assert score_model(Predictor(model, threshold=0, **options), dataset)["soap50_segm"] >= 90
