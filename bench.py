@@ -146,7 +146,8 @@ class Bench:
             yield f"Predictor, {name}, photo of {h}x{w}", timed(partial(masks, fast, scene(h, w)), 3, 3), "ms"
 
     def commands(self) -> Rows:
-        out, labels = ["--out", str(self.folder / "out")], write_photos(self.folder / "mixed", list(self.MIXED))
+        out = ["--out", str(self.folder / "out"), "--keep-repeats"]
+        labels = write_photos(self.folder / "mixed", list(self.MIXED))
         options = [*self.weights, *out, "--threshold", "0", "--limit", str(KEPT)]
         yield from self.command("predict.py, one small photo", "predict.py", labels.with_name("3.jpg"), *options)
         yield from self.command("predict.py, 8 photos of mixed sizes", "predict.py", labels.parent, *options)

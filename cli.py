@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from court import detect_court
 from fis import FIS
@@ -57,6 +58,11 @@ def predictor_from(args: Namespace, threshold: float) -> Predictor:
 def detect(predictor: Predictor, rgb: np.ndarray, crop: bool = True) -> Found:
     """MISS, Section 3.5: a model that was trained on the court's region runs on that region."""
     return predictor(rgb, detect_court(rgb).crop if crop and predictor.config.crop else None)
+
+
+def world() -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
 def keep_freed_memory() -> None:

@@ -181,9 +181,8 @@ def crop_box(lines: np.ndarray, floor: np.ndarray, width: int, height: int) -> t
     x0 = min(width / 15, xs.min()) - SIDEROOM * size
     x1 = max(width * 14 / 15, xs.max()) + SIDEROOM * size
     y0 = far - HEADROOM * size
-    y1 = max(
-        min(height * 8 / 9, near + FOOTROOM * size), near + MIN_FOOTROOM * size
-    )  # 8/9 must not cut the floor itself
+    y1 = min(height * 8 / 9, near + FOOTROOM * size)
+    y1 = max(y1, near + MIN_FOOTROOM * size)  # 8/9 must not cut the floor itself
     return max(int(x0), 0), max(int(y0), 0), min(int(x1), width), min(int(y1), height)
 
 

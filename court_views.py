@@ -14,7 +14,7 @@ from recipe import Settings
 
 ZOOM = 0.75, 1.25  # of the scale at which prediction sees a frame
 CENTRED = 0.5  # share of the windows that are put over someone; the rest also teach what the background is
-PASTED = 3, 14  # at most so many copies go into a window, and into a whole view
+PASTED = 5, 14  # at most so many copies go into a window, and into a whole view
 DONORS = 2000  # instances kept for pasting
 
 read_frame = lru_cache(maxsize=64)(read_image)  # a small data set is decoded once

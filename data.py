@@ -240,9 +240,11 @@ def read_record(entry: Json, folder: Path, open_images: bool, notes: list[str]) 
         recorded = size = int(float(entry["height"])), int(float(entry["width"]))
     if open_images and frame is None:
         with open_image(path) as image:
-            turns = {6: -1, 8: 1}.get(image.getexif().get(ExifTags.Base.Orientation, 1), 0)
-            sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            size = image.size if sideways else (image.height, image.width)
+            size = image.height, image.width
+            image.draft(None, (1, 1))
+            image.load()  # as small as can be, to meet a damaged file now and not hours into the run
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        size, turns = size[::-1] if orientation in (5, 6, 7, 8) else size, {6: -1, 8: 1}.get(orientation, 0)
     elif open_images:
         if not path.is_file():
             raise ValueError(f"{path} does not exist")

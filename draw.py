@@ -1,4 +1,4 @@
-"""Masks, boxes and arrows on images."""
+"""Masks, captions and arrows on images."""
 
 import colorsys
 from collections.abc import Iterable, Sequence
@@ -28,12 +28,12 @@ def draw_instance(canvas: np.ndarray, index: int, patches: Sequence[Patch], capt
             cv2.drawContours(region, cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0], -1, tint, line)
             m = cv2.moments(mask, binaryImage=True)
             centres.append((patch.x + round(m["m10"] / m["m00"]), patch.y + round(m["m01"] / m["m00"])))
-    corner = patches[0].x, max(patches[0].y - 3 * line, 10 * line)
-    for ink, width in (((0, 0, 0), 2 * line + 1), (tint, line)):
-        if len(centres) == 2:
+    if len(centres) == 2:
+        for ink, width in (((0, 0, 0), 2 * line + 1), (tint, line)):
             cv2.arrowedLine(canvas, centres[0], centres[1], ink, width, cv2.LINE_AA, tipLength=0.15)
-    (w, h), _ = cv2.getTextSize(caption, cv2.FONT_HERSHEY_SIMPLEX, 0.35 * line, line)
     if caption:
+        corner = patches[0].x, max(patches[0].y - 3 * line, 10 * line)
+        (w, h), _ = cv2.getTextSize(caption, cv2.FONT_HERSHEY_SIMPLEX, 0.35 * line, line)
         cv2.rectangle(canvas, (corner[0], corner[1] - h - line), (corner[0] + w, corner[1] + 2 * line), tint, -1)
         cv2.putText(canvas, caption, corner, cv2.FONT_HERSHEY_SIMPLEX, 0.35 * line, (0, 0, 0), line, cv2.LINE_AA)
 

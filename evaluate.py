@@ -38,7 +38,7 @@ def category_ids(config: Config, dataset: Dataset) -> Sequence[int | str | None]
 
 def predict_dataset(predictor: Predictor, dataset: Dataset, crop: bool = True) -> Results:
     """Under torchrun each process takes its own images, and all get the whole result."""
-    rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    rank, processes = cli.world()
     ids, rows = category_ids(predictor.config, dataset), []
     for record in tqdm(dataset.records[rank::processes], "evaluating", leave=False, disable=True if rank else None):
         found = cli.detect(predictor, read_image(record.path, record.frame), crop)

@@ -10,6 +10,7 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -20,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from pycocotools import mask as coco
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 if TYPE_CHECKING:
     from fis import FIS, Config
@@ -29,7 +31,9 @@ DETECTIONS = 100  # at most, in an image
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 WINDOWS_AT_ONCE = 4
 FUSE_FLOOR, FUSE_IOU = 0.05, 0.5  # a view's detection votes from this probability, for a mask it overlaps this much
-REPEATS, MAX_SHAPES = 3, 8  # a shape is compiled or captured at its third use, and only so many shapes are
+REPEAT_IOU = 0.7  # on every mask
+OUTSIDE = -10.0  # the logit beyond a window
+USES, MAX_SHAPES = 3, 8  # a shape is compiled or captured at its third use, and only so many shapes are
 
 Box = tuple[int, int, int, int]
 Forward = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -69,6 +73,21 @@ def fold_norms(model: nn.Module) -> None:
             model.set_submodule(name, nn.Identity())
 
 
+class CpuKernels(TorchFunctionMode):
+    """Swaps two operators for equal ones that are faster on a CPU at this network's shapes."""
+
+    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if function is F.linear and args[0].dtype == torch.float32 and args[0].numel() > 2**18:
+            x, weight, bias = args  # as a convolution it goes to oneDNN: twice MKL's speed on AMD processors
+            y = F.conv2d(x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2), weight[..., None, None], bias)
+            return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+        if function is F.scaled_dot_product_attention and args[0].dtype == torch.bfloat16:
+            q, k, v, mask = args  # the fused kernel is slow with so few queries, or so few keys
+            logits = (q * q.shape[-1] ** -0.5) @ k.mT
+            return (logits if mask is None else logits.add_(mask.to(q.dtype).sub_(1), alpha=1e6)).softmax(-1) @ v
+        return function(*args, **kwargs or {})
+
+
 def capture(forward: Forward, example: Tensor) -> Forward:
     """Record a CUDA graph: at batch 1 the GPU otherwise waits for Python."""
     images, graph, stream = example.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream(example.device)
@@ -101,14 +120,15 @@ class Network:
         self.fast: dict[torch.Size, Forward] = {}
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        classes, masks = self.model(images).predictions[-1]
+        with CpuKernels() if images.is_cpu and not torch.compiler.is_compiling() else nullcontext():
+            classes, masks = self.model(images).predictions[-1]
         h, w = images.shape[2] // STRIDE, images.shape[3] // STRIDE
         return classes.float().softmax(2)[..., :-1], masks[..., :h, :w]
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
         shape = images.shape
         self.uses[shape] += 1
-        if self.uses[shape] == REPEATS and len(self.fast) < MAX_SHAPES:
+        if self.uses[shape] == USES and len(self.fast) < MAX_SHAPES:
             forward = torch.compile(self.forward, dynamic=False) if self.compile else self.forward
             self.fast[shape] = capture(forward, images) if images.is_cuda else forward
         return self.fast.get(shape, self.forward)(images.contiguous(memory_format=torch.channels_last))
@@ -201,6 +221,18 @@ class Found:
     def __len__(self) -> int:
         return len(self.scores)
 
+    def select(self, which: Tensor) -> Found:
+        tensors = self.scores, self.labels, self.mask_scores, self.logits
+        scores, labels, mask_scores, logits = (tensor[which] for tensor in tensors)
+        return Found(scores, labels, mask_scores, logits, self.crop, self.size)
+
+    def distinct(self) -> Found:
+        """Without repeats of a better detection. The method has no NMS, and a briefly trained model makes some."""
+        masks = (self.logits > 0).flatten(2).transpose(0, 1).float()  # (P, N, cells)
+        common, area = masks @ masks.mT, masks.sum(2)
+        repeats = (common > REPEAT_IOU * (area[:, None] + area[..., None] - common)).all(0)
+        return self.select(~(repeats & (self.labels[:, None] == self.labels)).triu(1).any(0))
+
     def _pieces(self) -> Iterator[tuple[slice, slice, slice, Tensor]]:
         x0, y0, x1, y1 = self.crop
         return upsample(self.logits.flatten(0, 1), y1 - y0, x1 - x0)
@@ -269,32 +301,39 @@ def tile(cells: int, window: int) -> list[tuple[slice, Tensor]]:
 def fuse(views: list[Candidates], say: Tensor) -> Candidates:
     """One detection for each thing that several views saw. `say` (views, h, w) adds up to 1 at each cell.
 
-    A view sees a mask only inside its window, so two views' masks are compared where their windows overlap.
-    A fused detection is the views' vote: one that covers the mask and found nothing there votes zero.
+    A fused detection is the views' vote, in which a view that covers the mask and found nothing there votes zero.
     """
     probabilities, labels, logits = (torch.cat(part) for part in zip(*views))
     view = torch.cat([torch.full_like(candidates.labels, v) for v, candidates in enumerate(views)])
-    masks, sees = logits > 0, (say > 0).flatten(1).float()
-    areas = torch.stack([masks[:, p].flatten(1).float() @ sees.T for p in range(masks.shape[1])], 1)  # (N, P, views)
+    masks, sees = logits > 0, say > 0
+    free = masks.flatten(2).any(2).all(1)
 
     def share(mask: Tensor) -> Tensor:
         return say[:, mask.any(0)].mean(1).nan_to_num()  # (views,)
 
+    def agreeing(mask: Tensor, seen: Tensor, label: Tensor) -> Tensor:
+        """The free candidates that match a mask. A window cuts masks off, so compare only what both sides saw."""
+        x0, y0, x1, y1 = boxes_of(mask.any(0)).tolist()
+        near = (free & (labels == label) & masks[..., y0:y1, x0:x1].flatten(1).any(1)).nonzero()[:, 0]
+        theirs, ours = masks[near] & seen, mask & sees[view[near], None]  # (near, P, h, w)
+        iou = (theirs & ours).count_nonzero((2, 3)) / (theirs | ours).count_nonzero((2, 3)).clamp(min=1)
+        return near[iou.amin(1) > FUSE_IOU]
+
     central = [float(p * share(mask)[v]) for p, mask, v in zip(probabilities, masks, view)]
-    free, fused = masks.flatten(2).any(2).all(1), []
+    fused = []
     for seed in np.argsort(central)[::-1].tolist():
         if not free[seed]:
             continue
-        x0, y0, x1, y1 = boxes_of(masks[seed].any(0)).tolist()
-        common = (masks[..., y0:y1, x0:x1] & masks[seed, :, y0:y1, x0:x1]).sum((2, 3))  # (N, P)
-        iou = common / (areas[:, :, view[seed]] + areas[seed].T[view] - common).clamp(min=1)
-        same = (free & (labels == labels[seed]) & (iou.amin(1) > FUSE_IOU)).nonzero()[:, 0]
-        free[same] = False
-        voters = [same[view[same] == v][0] for v in view[same].unique()]  # each view's likeliest
-        members = torch.stack(voters)
-        weight = (say[view[members]] * probabilities[members, None, None])[:, None]  # (members, 1, h, w)
-        mean = torch.where(weight.sum(0) > 0, (weight * logits[members]).sum(0) / weight.sum(0), logits[seed])
-        fused.append((share(mean > 0)[view[members]] @ probabilities[members], labels[seed], mean))
+        voters, mean, seen = {int(view[seed]): seed}, logits[seed], sees[view[seed]]
+        while len(same := agreeing(mean > 0, seen, labels[seed])):  # the mask grows from window to window
+            free[same] = False
+            for v, candidate in zip(view[same].tolist(), same.tolist()):
+                voters.setdefault(v, candidate)  # a view's likeliest comes first
+            members = list(voters.values())
+            weight = (say[view[members]] * probabilities[members, None, None])[:, None]  # (members, 1, h, w)
+            seen = weight.sum(0) > 0
+            mean = torch.where(seen, (weight * logits[members]).sum(0) / weight.sum(0), OUTSIDE)
+        fused.append((share(mean > 0)[list(voters)] @ probabilities[list(voters.values())], labels[seed], mean))
     if not fused:
         return Candidates(probabilities[:0], labels[:0], logits[:0])
     return Candidates(*(torch.stack(part) for part in zip(*fused)))
@@ -344,9 +383,9 @@ class Predictor:
         probabilities, labels, logits = self.detect(image[None].permute(0, 3, 1, 2), passes)
 
         mask_scores = probabilities[:, None] * mask_quality(logits)
-        scores, order = mask_scores.mean(1).sort(descending=True, stable=True)
-        keep = order[: min(int((scores >= self.threshold).sum()), self.limit)]
-        return Found(scores[: len(keep)], labels[keep], mask_scores[keep], logits[keep], crop, (height, width))
+        found = Found(mask_scores.mean(1), labels, mask_scores, logits, crop, (height, width))
+        order = found.scores.argsort(descending=True, stable=True)
+        return found.select(order[: min(int((found.scores >= self.threshold).sum()), self.limit)])
 
     def detect(self, image: Tensor, passes: list[tuple[Network, tuple[int, int], bool]]) -> Candidates:
         """Run each (network, grid of cells, flip) on image (1, 3, H, W), and fuse the views on the finest grid."""
@@ -365,7 +404,7 @@ class Predictor:
             outputs = (output for batch in crops.split(WINDOWS_AT_ONCE) for output in zip(*network(batch)))
             for ((y, y_say), (x, x_say)), output in zip(windows, outputs):
                 probabilities, labels, logits = best_candidates(*output, floor=FUSE_FLOOR, limit=self.limit)
-                logits = F.pad(logits, (x.start, grid[1] - x.stop, y.start, grid[0] - y.stop), value=-10)
+                logits = F.pad(logits, (x.start, grid[1] - x.stop, y.start, grid[0] - y.stop), value=OUTSIDE)
                 say = y_say.outer(x_say)[None, None].to(self.device) / len(passes)
                 logits, say = (resize(t.flip(3) if flip else t, canvas) for t in (logits, say))
                 views.append(Candidates(probabilities, labels, logits))

@@ -38,7 +38,7 @@ def look(model: FIS, rgb: np.ndarray, threshold: float = 0.5) -> Figure:
         axes.set_autoscale_on(False)
         return axes
 
-    activation, cell = 1 - output.activation[0].softmax(0)[-1].cpu(), 2 * STRIDE
+    activation, cell = 1 - output.activation[0].softmax(0)[-1].cpu().numpy(), 2 * STRIDE
     axes = panel(0, 0, "instance activation and queries", rgb)
     axes.imshow(activation, "inferno", alpha=0.6, extent=(0, cell * activation.shape[1], cell * activation.shape[0], 0))
     y, x = (cell * (at + 0.5) for at in np.divmod(output.cells[0].cpu().numpy(), activation.shape[1]))

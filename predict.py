@@ -103,11 +103,8 @@ def read_frames(video: cv2.VideoCapture, path: Path) -> Iterator[np.ndarray]:
         raise ValueError(f"cannot read {path} " + (f"past frame {read} of {announced:.0f}" if read else "as a video"))
 
 
-def annotate(
-    predictor: Predictor, rgb: np.ndarray, coco: CocoWriter, entry: dict, masks: Path | None, crop: bool
-) -> None:
-    """Detect in one image, record the result, and draw it into `rgb`. One detection is at full size at a time."""
-    found, config = cli.detect(predictor, rgb, crop), predictor.config
+def record(found: Found, config: Config, rgb: np.ndarray, coco: CocoWriter, entry: dict, masks: Path | None) -> None:
+    """Write one image's detections, and draw them into `rgb`. One detection is at full size at a time."""
     coco.append("images", entry | {"height": rgb.shape[0], "width": rgb.shape[1]})
     names = ("-object", "-shadow") if config.paths == 2 else ("",)
     for stale in masks.glob("[0-9][0-9][0-9]*.png") if masks else ():
@@ -125,9 +122,14 @@ def annotate(
 def run_file(predictor: Predictor, path: Path, name: Path, coco: CocoWriter, args: Namespace) -> None:
     """Outputs keep the whole relative name, suffix included, so that no two inputs share one."""
     overlay, masks, entry = args.out / "overlays" / name, args.out / "masks" / name, {"file_name": name.as_posix()}
+
+    def annotate(rgb: np.ndarray, entry: dict, masks: Path | None) -> None:
+        found = cli.detect(predictor, rgb, not args.no_crop)
+        record(found if args.keep_repeats else found.distinct(), predictor.config, rgb, coco, entry, masks)
+
     if path.suffix.lower() not in VIDEO_SUFFIXES:
         rgb = read_image(path)
-        annotate(predictor, rgb, coco, entry, masks, not args.no_crop)
+        annotate(rgb, entry, masks)
         write_image(Path(f"{overlay}.jpg"), rgb)
         return
     video, writer = cv2.VideoCapture(str(path)), cv2.VideoWriter()
@@ -135,8 +137,7 @@ def run_file(predictor: Predictor, path: Path, name: Path, coco: CocoWriter, arg
     overlay.parent.mkdir(parents=True, exist_ok=True)
     try:
         for frame, rgb in enumerate(tqdm(read_frames(video, path), name.name, total, leave=False, disable=None)):
-            own = masks / f"{frame:06}" if args.frame_masks else None
-            annotate(predictor, rgb, coco, entry | {"frame": frame}, own, not args.no_crop)
+            annotate(rgb, entry | {"frame": frame}, masks / f"{frame:06}" if args.frame_masks else None)
             if not frame and not writer.open(f"{overlay}.mp4", cv2.VideoWriter.fourcc(*"mp4v"), rate, rgb.shape[1::-1]):
                 raise OSError(f"cannot write {overlay}.mp4")
             writer.write(cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))
@@ -149,6 +150,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("sources", type=Path, nargs="+", metavar="SOURCE", help="a photo, a folder or a video")
     parser.add_argument("--out", type=Path, help="default: a new folder under predictions/")
     parser.add_argument("--threshold", type=cli.number(float, 0, 1), default=0.5, help="lowest score to keep")
+    parser.add_argument("--keep-repeats", action="store_true", help="keep near copies of a better detection")
     parser.add_argument("--frame-masks", action="store_true", help="write mask PNGs for a video's frames too")
     cli.add_predictor_options(parser)
     args = parser.parse_args(argv)

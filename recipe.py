@@ -63,8 +63,8 @@ class Settings:
         return not (self.data or self.train)
 
 
-FAST = {"lr": 4e-4, "clip": 1.0, "points": 1024}  # for schedules of a few thousand steps on small inputs
-DEMO = FAST | {"size": 192, "epochs": 4}
+FAST = {"lr": 4e-4, "backbone_lr": 0.25, "clip": 1.0, "points": 1024}  # for a few thousand steps on small inputs
+DEMO = FAST | {"size": 192, "epochs": 3, "backbone_lr": 0.5}
 COURT = FAST | {"size": None, "epochs": 36, "repeat": 10, "window": 320, "points": 2048, "swa": True}
 COURT_DEMO = COURT | {"scenes": 100, "epochs": 4, "window": 192, "points": 1024}
 

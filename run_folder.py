@@ -1,10 +1,11 @@
 """A run's folder: claiming it, its settings, its table of metrics and its pictures."""
 
 import csv
-import io
 import json
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from itertools import count
+from itertools import count, filterfalse, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -40,46 +41,46 @@ def holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("settings.json", "last.pt", "best.pt"))
 
 
-def choose(out: Path | None, given: dict[str, Any], resume: bool) -> tuple[Path, Settings]:
-    """The folder and the settings of a new run, or of the run to resume. Writes nothing."""
-    if out is None:
-        asked = Settings(**given)
-        name = asked.variant if asked.task == "shadow" else f"{asked.task}-{asked.variant}"
-        folders = (Path("runs", name if n == 1 else f"{name}-{n}") for n in count(1))
-        out = next(folders)
-        while holds_run(out) and (holds_run(following := next(folders)) or not resume):
-            out = following
-    if not holds_run(out):
-        return out, resolve(given)
-    if not resume:
-        raise ValueError(f"{out} already holds a run: continue it with --resume, or choose another --out")
-    with naming(str(out / "settings.json")):
-        settings = Settings(**read_json(out / "settings.json"))
+def claim(out: Path | None, given: dict[str, Any], resume: bool) -> tuple[Path, Settings]:
+    """The folder and the settings of the run to resume, or of a new one, which takes its folder at once."""
+    asked = Settings(**given)
+    name = asked.variant if asked.task == "shadow" else f"{asked.task}-{asked.variant}"
+
+    def numbered() -> Iterable[Path]:
+        return [out] if out else (Path("runs", name if n == 1 else f"{name}-{n}") for n in count(1))
+
+    if resume and (earlier := list(takewhile(holds_run, numbered()))):
+        return earlier[-1], stored_settings(earlier[-1], given)
+    settings = resolve(given)
+    for folder in filterfalse(holds_run, numbered()):
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError), (folder / "settings.json").open("x") as file:  # another run may be starting
+            json.dump(asdict(settings), file, indent=1)
+            return folder, settings
+    raise ValueError(f"{out} already holds a run: continue it with --resume, or choose another --out")
+
+
+def stored_settings(folder: Path, given: dict[str, Any]) -> Settings:
+    with naming(str(folder / "settings.json")):
+        settings = Settings(**read_json(folder / "settings.json"))
     stored = asdict(settings)
     if differ := [f"--{k.replace('_', '-')} was {stored[k]}, not {v}" for k, v in given.items() if v != stored[k]]:
-        raise ValueError(f"cannot resume {out} with other settings: {'; '.join(differ)}")
-    return out, settings
+        raise ValueError(f"cannot resume {folder} with other settings: {'; '.join(differ)}")
+    return settings
 
 
-def write_text(path: Path, text: str) -> None:
-    """Whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = Path(f"{path}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
-
-
-def write_settings(folder: Path, settings: Settings) -> None:
-    write_text(folder / "settings.json", json.dumps(asdict(settings), indent=1))
+def release(folder: Path) -> None:
+    """Free the folder of a run that failed before it had anything to lose, for the corrected command."""
+    if not any(folder.glob("*.pt")):
+        (folder / "settings.json").unlink(missing_ok=True)
 
 
 def write_metrics(folder: Path, rows: list[Row]) -> None:
     """metrics.csv, and its plot."""
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[-1]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({k: v and round(v, 6) for k, v in row.items()} for row in rows)
-    write_text(folder / "metrics.csv", text.getvalue())
+    with (folder / "metrics.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[-1]))
+        writer.writeheader()
+        writer.writerows({k: v and round(v, 6) for k, v in row.items()} for row in rows)
 
     figure = Figure((10, 4), layout="constrained")
     panels = {
@@ -109,6 +110,6 @@ def write_predictions(folder: Path, predictor: Predictor, records: list[Record])
     pictures = []
     for record in records[:4]:
         rgb = read_image(record.path, record.frame)
-        found = cli.detect(predictor, rgb)
+        found = cli.detect(predictor, rgb).distinct()
         pictures.append(overlay(rgb, found.patches(), captions(found, predictor.config)))
     write_image(folder / "predictions.jpg", sheet(pictures))

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
 from statistics import median_low
+from typing import Any
 
 import numpy as np
 import torch
@@ -114,7 +115,8 @@ class Reported(torch.utils.data.Dataset):
             return error
 
 
-def make_batches(settings: Settings, dataset: Dataset, config: Config, rank: int = 0, processes: int = 1) -> Batches:
+def make_batches(settings: Settings, dataset: Dataset, config: Config) -> Batches:
+    rank, processes = cli.world()
     if settings.batch % (processes * settings.accumulate):
         raise ValueError(f"--batch {settings.batch} must be a multiple of {processes} processes x --accumulate")
     view: Callable[..., Sample]
@@ -179,7 +181,7 @@ def fit(
         if evaluating:
             figures = score_model(predictor(model, threshold=0), val) if val else {}
             log.add_row(trainer.step // batches.steps_per_epoch, trainer.step, trainer.skipped, figures)
-            if val:
+            if val and writer:
                 bar.write(f"step {trainer.step}: {'SOAP' if val.pairs else 'mask AP'} {headline(figures):.1f}")
         if writer and evaluating:
             run_folder.write_metrics(folder, log.rows)
@@ -191,17 +193,16 @@ def fit(
         saved_at = time.monotonic()
 
 
-def train(args: Namespace, device: torch.device, rank: int = 0, processes: int = 1) -> None:
-    given = {f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None}
-    folder, settings = run_folder.choose(args.out, given, args.resume)
+def train(folder: Path, settings: Settings, args: Namespace, device: torch.device) -> None:
+    rank, processes = cli.world()
     last = folder / "last.pt"
     _, weights, saved = read_checkpoint(last) if last.exists() else (None, {}, None)
     if last.exists() and not saved:
         raise ValueError(f"{last} holds no training state; start a new run from it with --init")
-    if settings.generated and not saved and int(os.environ.get("LOCAL_RANK", 0)) == 0:
+    if settings.generated and not saved and rank == 0:
         generate_scenes(settings, folder)
     if processes > 1:
-        dist.barrier()  # the scenes are there, and all have chosen the folder before it holds a run
+        dist.barrier()
 
     train_file, val_file, images = data_files(settings, folder)
     dataset, val = read_data(settings, train_file, val_file, images)
@@ -210,7 +211,7 @@ def train(args: Namespace, device: torch.device, rank: int = 0, processes: int =
     if log.fingerprint != fingerprint:
         raise ValueError(f"cannot resume {folder}: {train_file} has changed; start a new run with --init {last}")
     config = configure(settings, dataset)
-    batches = make_batches(settings, dataset, config, rank, processes)
+    batches = make_batches(settings, dataset, config)
     steps = settings.epochs * batches.steps_per_epoch
 
     torch.manual_seed(settings.seed)
@@ -223,7 +224,6 @@ def train(args: Namespace, device: torch.device, rank: int = 0, processes: int =
         print(f"{folder} is finished" if trainer.step == steps else f"Resuming {folder} at step {trainer.step}")
     elif rank == 0:
         run_folder.write_samples(folder, [part for step in range(3) for part in batches[step]])
-        run_folder.write_settings(folder, settings)
         print(f"Training {settings.variant} on {device} for {steps} steps, into {folder}")
     fit(trainer, batches, val, log, folder, args, writer=rank == 0)
 
@@ -245,15 +245,25 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     device = pick_device(args.device)
-    if not dist.is_torchelastic_launched():
-        train(args, device)
-        return
-    if device.type == "cuda":
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    with open(os.devnull, "w") as silence, redirect_stdout(silence if dist.get_rank() else sys.stdout):
-        train(args, device, dist.get_rank(), dist.get_world_size())
-    dist.destroy_process_group()
+    if dist.is_torchelastic_launched():
+        if device.type == "cuda":
+            torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    rank, processes = cli.world()
+
+    given = {f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None}
+    claimed: list[Any] = [None, None] if rank else list(run_folder.claim(args.out, given, args.resume))
+    if processes > 1:
+        dist.broadcast_object_list(claimed)
+    folder, settings = claimed
+    try:
+        with redirect_stdout(None if rank else sys.stdout):
+            train(folder, settings, args, device)
+    except (ValueError, FloatingPointError, torch.OutOfMemoryError):
+        run_folder.release(folder)
+        raise
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
 """One training step: forward, match, guided pass, loss, update."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
+import cli
 import losses
 from data import Batch
 from fis import FIS
@@ -22,6 +25,16 @@ AVERAGE_EVERY = 10  # steps
 PATIENCE = 10  # non-finite steps in a row
 
 
+@contextmanager
+def mixed_precision(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Autocast. On a CPU, 16-bit attention as plain products trains faster than the fused kernel."""
+    half = dtype != torch.float32
+    if plain := half and device.type == "cpu":
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its name, this holds for CPUs too
+    with torch.autocast(device.type, dtype, enabled=half), sdpa_kernel(SDPBackend.MATH) if plain else nullcontext():
+        yield
+
+
 class Objective(nn.Module):
     """Eq. 3. It is one module so that DistributedDataParallel sees the guided pass too."""
 
@@ -32,11 +45,10 @@ class Objective(nn.Module):
 
     def forward(self, images: Tensor, targets: losses.Targets, count: float, box_aware: bool) -> Tensor:
         """The weighted TERMS. `count` is the number of instances that this part of the batch stands for."""
-        mixed = torch.autocast(images.device.type, self.dtype, enabled=self.dtype != torch.float32)
-        with mixed:
+        with mixed_precision(images.device, self.dtype):
             output = self.model(images)
         cells, matches = losses.match(output, targets, self.points)
-        with mixed:
+        with mixed_precision(images.device, self.dtype):
             guided = self.guided(output, losses.guide_masks(output, targets, matches[-1]))
             field = self.model.direction
             field = field(output.e3) if field and field.weight.requires_grad else None
@@ -99,7 +111,7 @@ class Trainer:
 
     def update(self, parts: list[Batch]) -> Tensor | None:
         """Learn from one batch. Returns its TERMS, or None if the step was not finite and changed nothing."""
-        rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        rank, processes = cli.world()
         torch.manual_seed((self.settings.seed * 1_000_003 + self.step) * processes + rank)  # as in an unbroken run
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * learning_rate(self.step, self.steps)

@@ -232,3 +232,21 @@ def test_an_epoch_shows_each_image_and_processes_split_each_batch():
     assert sorted(label for step in (3, 4, 5) for label, _ in shown(step)) == list(range(12))
     assert sorted(shown(1)) == sorted(x for rank in (0, 1) for x in shown(1, parts=2, rank=rank, processes=2))
     assert shown(1) != shown(1, seed=1)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+@pytest.mark.parametrize("orientation", [2, 3, 6, 8])
+def test_exif_rotation(content, read, tmp_path, suffix, orientation):
+    shown, exif = block(0, 0, 16, 8), Image.Exif()
+    exif[274] = orientation
+    stored = np.fliplr(shown) if orientation == 2 else np.rot90(shown, {3: 2, 6: 1, 8: -1}[orientation])
+    Image.fromarray(stored).convert("RGB").save(tmp_path / f"a.{suffix}", exif=exif)
+    (record,) = read(content | {"images": [{"id": 1, "file_name": f"a.{suffix}"}]}).records
+    assert record.size == shown.shape and ((read_image(record.path)[..., 0] > 127) == shown).all()
+
+
+def test_a_damaged_image_stops_the_check(content, read, tmp_path):
+    Image.effect_noise((60, 40), 50).save(path := tmp_path / "a.jpg")
+    path.write_bytes(path.read_bytes()[:900])
+    with pytest.raises(ValueError, match=r"image 1 \(a.jpg\): cannot read .*truncated"):
+        read(content | {"images": [{"id": 1, "file_name": "a.jpg"}]})

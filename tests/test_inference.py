@@ -148,3 +148,17 @@ def test_half_precision_and_flipping_keep_the_score(model, scenes):
     dataset = read_annotations(*scenes, pairs=True)
     for options in ({"precision": "fp32"}, {"precision": "bf16"}, {"flip": True}):
         assert score_model(Predictor(model, threshold=0, **options), dataset)["soap50_segm"] >= 90
+
+
+def test_only_a_repeat_of_both_masks_is_dropped():
+    thing, shadow, other = block(0, 0, 20, 20), block(20, 0, 40, 20), block(0, 20, 20, 40)
+    pairs = torch.tensor(np.array([(thing, shadow), (thing, other), (np.roll(thing, 1, 0), shadow), (thing, shadow)]))
+    found = Found(
+        torch.tensor([4, 3, 2, 1]),
+        torch.tensor([0, 0, 0, 1]),
+        torch.ones(4, 2),
+        pairs.float() - 0.5,
+        (0, 0, 60, 40),
+        (40, 60),
+    )
+    assert found.distinct().scores.tolist() == [4, 3, 1]

@@ -54,9 +54,8 @@ def test_a_finished_run_is_kept(run, capsys):
 def test_default_folders_are_numbered_and_the_latest_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("d1", "d1-2", "d1-3"):
-        folder, settings = run_folder.choose(None, {}, resume=False)
-        run_folder.write_settings(folder, settings)
-        assert folder.name == name and run_folder.choose(None, {}, resume=True) == (folder, settings)
+        folder, settings = run_folder.claim(None, {}, resume=False)
+        assert folder.name == name and run_folder.claim(None, {}, resume=True) == (folder, settings)
 
 
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
@@ -103,7 +102,7 @@ def test_two_processes_are_one_larger_batch(run, scenes, tmp_path):
     assert float(two["loss"]) == pytest.approx(float(one["loss"]), rel=0.05)
     moments = [read_checkpoint(tmp_path / name / "last.pt")[2]["optimizer"]["state"] for name in ("one", "two")]
     a, b = (torch.cat([state["exp_avg"].flatten() for state in own.values()]).double() for own in moments)
-    assert torch.cosine_similarity(a, b, 0) > 0.95 and b.norm() == pytest.approx(a.norm(), rel=0.1)
+    assert torch.cosine_similarity(a, b, 0) > 0.95 and 0.9 < b.norm() / a.norm() < 1.1
 
 
 def test_the_court_task_runs_on_generated_courts(run, tmp_path, capsys):
@@ -196,7 +195,7 @@ def test_real_data_gets_the_papers_recipe(make_trainer):
     settings = recipe.resolve({"data": "SOBA"})
     assert (settings.epochs, settings.batch, settings.lr, settings.size, settings.points) == (100, 4, 1e-4, 800, 12544)
     assert [learning_rate(step, 21000) for step in (0, 999, 11000, 21000)] == pytest.approx([1e-3, 1, 0.5, 0])
-    trainer, _ = make_trainer(backbone="imagenet", lr=1e-4)
+    trainer, _ = make_trainer(backbone="imagenet", data="SOBA")
     groups = {id(p): (g["peak"], g["weight_decay"]) for g in trainer.optimizer.param_groups for p in g["params"]}
     model = trainer.model
     assert groups[id(model.backbone.layer3[0].conv2.weight)] == pytest.approx((1e-5, 0.05))
