@@ -29,6 +29,7 @@ class Row(NamedTuple):
     options: str = ""
     averaged: bool = False
     augmented: bool = False  # at test time
+    whole: bool = False  # at test time, without the crop and the floor
 
 
 STUDIES = {
@@ -42,6 +43,7 @@ STUDIES = {
     "court": [
         Row("plain", "plain", "--no-crop --no-style --paste none"),
         Row("simple copy-paste", "simple", "--no-crop --no-style --paste simple"),
+        Row("full pipeline, tested on whole frames", "full", whole=True),
         Row("full pipeline", "full"),
         Row("with SWA", "full", averaged=True),
         Row("with SWA and test-time augmentation", "full", averaged=True, augmented=True),
@@ -65,7 +67,7 @@ def train(folder: Path, options: list[str], threads: int) -> None:
 
 def measure(folder: Path, row: Row, device: str, precision: str) -> Figures:
     """Score the run's last weights as the row asks, once."""
-    path = folder / f"scores{'-swa' * row.averaged}{'-tta' * row.augmented}.json"
+    path = folder / f"scores{'-swa' * row.averaged}{'-tta' * row.augmented}{'-whole' * row.whole}.json"
     if not path.exists():
         config, weights, training = read_checkpoint(folder / "last.pt")
         model = FIS(config)
@@ -75,7 +77,8 @@ def measure(folder: Path, row: Row, device: str, precision: str) -> Figures:
             raise ValueError("a study needs --val")
         scales = (1.0, 1.25) if row.augmented else (1.0,)
         predictor = Predictor(model, threshold=0, flip=row.augmented, scales=scales, device=device, precision=precision)
-        path.write_text(json.dumps(score_model(predictor, read_annotations(val, images, pairs=config.paths == 2))))
+        dataset = read_annotations(val, images, pairs=config.paths == 2)
+        path.write_text(json.dumps(score_model(predictor, dataset, crop=not row.whole)))
     return read_json(path)
 
 

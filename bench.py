@@ -29,6 +29,7 @@ import cli
 import evaluate
 import predict
 import recipe
+import roi
 import synthetic
 import train
 from court import detect_court
@@ -252,7 +253,7 @@ class Bench:
         write_image(frame := self.folder / "frame.png", rgb)
         windowed = self.predictor(model, limit=2 * KEPT)
         for crop, where in ((True, "the crop"), (False, "the whole frame")):
-            yield f"windowed inference on {where}", timed(partial(cli.detect, windowed, rgb, crop), 3), "ms"
+            yield f"windowed inference on {where}", timed(partial(roi.detect, windowed, rgb, crop), 3), "ms"
             options = ["--weights", weights, "--out", self.folder / "out", *self.machine, *["--no-crop"] * (not crop)]
             yield from self.command(f"predict.py on {where}", "predict.py", frame, "--limit", 2 * KEPT, *options)
 

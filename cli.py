@@ -9,13 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from court import detect_court
 from fis import FIS
-from inference import DETECTIONS, PRECISIONS, Found, Predictor
+from inference import DETECTIONS, PRECISIONS, Predictor
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -53,11 +51,6 @@ def predictor_from(args: Namespace, threshold: float) -> Predictor:
         raise ValueError("--weights is required")
     names = "limit", "size", "flip", "scales", "device", "precision", "compile"
     return Predictor(*map(FIS.load, args.weights), threshold=threshold, **{name: getattr(args, name) for name in names})
-
-
-def detect(predictor: Predictor, rgb: np.ndarray, crop: bool = True) -> Found:
-    """MISS, Section 3.5: a model that was trained on the court's region runs on that region."""
-    return predictor(rgb, detect_court(rgb).crop if crop and predictor.config.crop else None)
 
 
 def world() -> tuple[int, int]:

@@ -10,6 +10,7 @@ from pycocotools import mask as coco
 from tqdm import tqdm
 
 import cli
+import roi
 from data import Dataset, fit_mask, key, naming, read_annotations, read_image, read_json, to_rle
 from fis import Config
 from inference import Predictor
@@ -41,7 +42,7 @@ def predict_dataset(predictor: Predictor, dataset: Dataset, crop: bool = True) -
     rank, processes = cli.world()
     ids, rows = category_ids(predictor.config, dataset), []
     for record in tqdm(dataset.records[rank::processes], "evaluating", leave=False, disable=True if rank else None):
-        found = cli.detect(predictor, read_image(record.path, record.frame), crop)
+        found = roi.detect(predictor, read_image(record.path, record.frame), crop)
         for patches, label, own in zip(found.patches(), found.labels.tolist(), found.mask_scores.tolist()):
             if (category := ids[label]) is not None:
                 rows.append((record.id, [p.rle(*record.size) for p in patches], sum(own) / len(own), own, category))
@@ -55,8 +56,8 @@ def predict_dataset(predictor: Predictor, dataset: Dataset, crop: bool = True) -
     return results
 
 
-def score_model(predictor: Predictor, dataset: Dataset) -> Figures:
-    return score(ground_truth(dataset), predict_dataset(predictor, dataset))
+def score_model(predictor: Predictor, dataset: Dataset, crop: bool = True) -> Figures:
+    return score(ground_truth(dataset), predict_dataset(predictor, dataset, crop))
 
 
 def headline(figures: Figures) -> float:

@@ -30,7 +30,7 @@ STRIDE = 8
 DETECTIONS = 100  # at most, in an image
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 WINDOWS_AT_ONCE = 4
-FUSE_FLOOR, FUSE_IOU = 0.05, 0.5  # a view's detection votes from this probability, for a mask it overlaps this much
+FUSE_FLOOR, FUSE_IOU = 0.1, 0.5  # a view's detection votes from this probability, for a mask it overlaps this much
 REPEAT_IOU = 0.7  # on every mask
 OUTSIDE = -10.0  # the logit beyond a window
 USES, MAX_SHAPES = 3, 8  # a shape is compiled or captured at its third use, and only so many shapes are
@@ -211,20 +211,26 @@ class Patch(NamedTuple):
 class Found:
     """An image's detections, best first. Full-size masks are made when they are asked for."""
 
-    scores: Tensor  # (N,)
     labels: Tensor  # (N,) index into the config's classes
-    mask_scores: Tensor  # (N, P) of each mask alone; `scores` is their mean
+    mask_scores: Tensor  # (N, P) of each mask alone
     logits: Tensor  # (N, P, h, w) cells that tile the crop
     crop: Box
     size: tuple[int, int]  # H, W
 
     def __len__(self) -> int:
-        return len(self.scores)
+        return len(self.labels)
+
+    @property
+    def scores(self) -> Tensor:
+        """(N,)"""
+        return self.mask_scores.mean(1)
 
     def select(self, which: Tensor) -> Found:
-        tensors = self.scores, self.labels, self.mask_scores, self.logits
-        scores, labels, mask_scores, logits = (tensor[which] for tensor in tensors)
-        return Found(scores, labels, mask_scores, logits, self.crop, self.size)
+        return Found(self.labels[which], self.mask_scores[which], self.logits[which], self.crop, self.size)
+
+    def best(self, threshold: float, limit: int) -> Found:
+        order = self.scores.argsort(descending=True, stable=True)
+        return self.select(order[: min(int((self.scores >= threshold).sum()), limit)])
 
     def distinct(self) -> Found:
         """Without repeats of a better detection. The method has no NMS, and a briefly trained model makes some."""
@@ -316,8 +322,10 @@ def fuse(views: list[Candidates], say: Tensor) -> Candidates:
         x0, y0, x1, y1 = boxes_of(mask.any(0)).tolist()
         near = (free & (labels == label) & masks[..., y0:y1, x0:x1].flatten(1).any(1)).nonzero()[:, 0]
         theirs, ours = masks[near] & seen, mask & sees[view[near], None]  # (near, P, h, w)
-        iou = (theirs & ours).count_nonzero((2, 3)) / (theirs | ours).count_nonzero((2, 3)).clamp(min=1)
-        return near[iou.amin(1) > FUSE_IOU]
+        common = (theirs & ours).count_nonzero((2, 3))
+        iou = common / (theirs | ours).count_nonzero((2, 3)).clamp(min=1)
+        substantial = 3 * common.sum(1) >= masks[near].count_nonzero((1, 2, 3))  # a few cells agree by chance
+        return near[(iou.amin(1) > FUSE_IOU) & substantial]
 
     central = [float(p * share(mask)[v]) for p, mask, v in zip(probabilities, masks, view)]
     fused = []
@@ -383,9 +391,7 @@ class Predictor:
         probabilities, labels, logits = self.detect(image[None].permute(0, 3, 1, 2), passes)
 
         mask_scores = probabilities[:, None] * mask_quality(logits)
-        found = Found(mask_scores.mean(1), labels, mask_scores, logits, crop, (height, width))
-        order = found.scores.argsort(descending=True, stable=True)
-        return found.select(order[: min(int((found.scores >= self.threshold).sum()), self.limit)])
+        return Found(labels, mask_scores, logits, crop, (height, width)).best(self.threshold, self.limit)
 
     def detect(self, image: Tensor, passes: list[tuple[Network, tuple[int, int], bool]]) -> Candidates:
         """Run each (network, grid of cells, flip) on image (1, 3, H, W), and fuse the views on the finest grid."""

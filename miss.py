@@ -55,11 +55,15 @@ def feet(mask: np.ndarray) -> tuple[float, float]:
     return x + w / 2, y + h
 
 
+def named_role(category: str) -> Role | None:
+    words = re.findall("[a-z]+", category.lower())
+    return next((role for role, names in ROLE_NAMES.items() if any(re.fullmatch(names, w) for w in words)), None)
+
+
 def role_of(position: Sequence[float], floor: np.ndarray, category: str = "") -> Role:
     """The role that the category names, or else the one that goes with standing at `position`."""
-    for role, pattern in ROLE_NAMES.items():
-        if re.search(rf"(?<![a-z])({pattern})(?![a-z])", category.lower()):
-            return role
+    if (role := named_role(category)) is not None:
+        return role
     return Role.PLAYER if within(core(floor), position) else Role.OFFICIAL
 
 

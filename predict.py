@@ -16,6 +16,7 @@ import numpy as np
 from tqdm import tqdm
 
 import cli
+import roi
 from court import IMAGE_SUFFIXES
 from data import read_image
 from draw import captions, draw_instance, write_image
@@ -124,7 +125,7 @@ def run_file(predictor: Predictor, path: Path, name: Path, coco: CocoWriter, arg
     overlay, masks, entry = args.out / "overlays" / name, args.out / "masks" / name, {"file_name": name.as_posix()}
 
     def annotate(rgb: np.ndarray, entry: dict, masks: Path | None) -> None:
-        found = cli.detect(predictor, rgb, not args.no_crop)
+        found = roi.detect(predictor, rgb, not args.no_crop)
         record(found if args.keep_repeats else found.distinct(), predictor.config, rgb, coco, entry, masks)
 
     if path.suffix.lower() not in VIDEO_SUFFIXES:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-import cli
+import roi
 from data import Batch, Record, naming, read_image, read_json
 from draw import captions, overlay, sheet, write_image
 from inference import Patch, Predictor
@@ -110,6 +110,6 @@ def write_predictions(folder: Path, predictor: Predictor, records: list[Record])
     pictures = []
     for record in records[:4]:
         rgb = read_image(record.path, record.frame)
-        found = cli.detect(predictor, rgb).distinct()
+        found = roi.detect(predictor, rgb).distinct()
         pictures.append(overlay(rgb, found.patches(), captions(found, predictor.config)))
     write_image(folder / "predictions.jpg", sheet(pictures))

@@ -6,6 +6,8 @@ from helpers import block, iou, random_block
 from pycocotools import mask as coco
 from scipy import ndimage
 
+import roi
+from court import Court
 from data import read_annotations, read_image
 from evaluate import score_model
 from fis import FIS, Config, Output, Prediction
@@ -79,7 +81,7 @@ def test_an_ensemble_votes():
 def test_masks_are_bilinear_upsampling(size, device):
     torch.manual_seed(0)
     logits = F.avg_pool2d(torch.randn(6, 2, 12, 16), 3, 1, 1) * 9 - torch.arange(0, 24, 2).view(6, 2, 1, 1)
-    found = Found(torch.ones(6), torch.zeros(6), torch.ones(6, 2), logits.to(device), (0, 0, *size[::-1]), size)
+    found = Found(torch.zeros(6), torch.ones(6, 2), logits.to(device), (0, 0, *size[::-1]), size)
     masks = F.interpolate(logits, size, mode="bilinear") > 0
     assert torch.equal(found.masks.cpu(), masks) and masks[0].any() and not masks[-1].any()
     for patches, own, boxes in zip(found.patches(), masks.numpy(), found.boxes.tolist()):
@@ -153,12 +155,26 @@ def test_half_precision_and_flipping_keep_the_score(model, scenes):
 def test_only_a_repeat_of_both_masks_is_dropped():
     thing, shadow, other = block(0, 0, 20, 20), block(20, 0, 40, 20), block(0, 20, 20, 40)
     pairs = torch.tensor(np.array([(thing, shadow), (thing, other), (np.roll(thing, 1, 0), shadow), (thing, shadow)]))
-    found = Found(
-        torch.tensor([4, 3, 2, 1]),
-        torch.tensor([0, 0, 0, 1]),
-        torch.ones(4, 2),
-        pairs.float() - 0.5,
-        (0, 0, 60, 40),
-        (40, 60),
-    )
+    scores = torch.tensor([[4.0, 4], [3, 3], [2, 2], [1, 1]])
+    found = Found(torch.tensor([0, 0, 0, 1]), scores, pairs.float() - 0.5, (0, 0, 60, 40), (40, 60))
     assert found.distinct().scores.tolist() == [4, 3, 1]
+
+
+def test_a_court_model_trusts_the_floor(monkeypatch):
+    floor = np.array([(0, 100), (300, 100), (300, 200), (0, 200)], np.float32)
+    monkeypatch.setattr(roi, "detect_court", lambda _: Court((0, 16, 304, 200), floor, None, True))
+    boxes = (16, 24, 48, 56), (96, 96, 128, 160), (200, 0, 240, 16)  # a spectator, a player, one outside the crop
+    image = picture(*(block(*box, (200, 304)) for box in boxes))
+    people, balls = (Predictor(Blobs(size=200, crop=True, classes=(name,)), device="cpu") for name in ("human", "ball"))
+    found = roi.detect(people, image)
+    assert found.boxes[:, 0].tolist() == [list(boxes[1]), list(boxes[0])]
+    assert float(found.scores[1] / found.scores[0]) == pytest.approx(0.6, abs=0.02)
+    assert roi.detect(balls, image).scores.min() > 0.85 and len(roi.detect(people, image, crop=False)) == 3
+    assert len(roi.detect(people, np.zeros_like(image))) == 0
+
+
+def test_specks_go_and_limbs_stay():
+    person = block(0, 0, 10, 20) | block(12, 0, 16, 10)
+    logits = torch.from_numpy((person | block(50, 30, 52, 32)) - 0.5).float()[None, None]
+    found = roi.without_specks(Found(torch.zeros(1), torch.ones(1, 1), logits, (0, 0, 60, 40), (40, 60)))
+    assert (found.masks[0, 0].numpy() == person).all()
