@@ -19,8 +19,8 @@ from data import read_annotations, read_json
 from evaluate import Figures, score_model
 from fis import FIS, read_checkpoint
 from inference import Predictor
+from prepare import data_files
 from recipe import Settings
-from train import data_files
 
 
 class Row(NamedTuple):

@@ -28,10 +28,10 @@ from torchvision.models.detection import maskrcnn_resnet50_fpn
 import cli
 import evaluate
 import predict
+import prepare
 import recipe
 import roi
 import synthetic
-import train
 from court import detect_court
 from data import collate, cut, encode, read_annotations, read_image
 from draw import write_image
@@ -206,13 +206,13 @@ class Bench:
         """The paper's recipe: batch 4, short edge 640 to 800."""
         sizes = [*self.MIXED] * (2 if self.device.type == "cpu" else 25)
         dataset = read_annotations(write_photos(self.folder / "train", sizes), pairs=True)
-        settings = recipe.resolve({"train": "labels.json"})
-        config = train.configure(settings, dataset)
-        batches = train.make_batches(settings, dataset, config)
+        settings = recipe.resolve({"train": "labels.json", "precision": self.args.precision})
+        config = prepare.configure(settings, dataset)
+        batches = prepare.make_batches(settings, dataset, config)
         steps = range(batches.steps_per_epoch)
         yield "loader alone, one process, a batch", timed(lambda: [batches[i] for i in steps], 1, 0) / len(steps), "ms"
 
-        trainer = Trainer(FIS(config), settings, 10**6, self.device, self.args.precision, self.args.compile)
+        trainer = Trainer(FIS(config), settings, 10**6, self.device, self.args.compile)
         box = 0, 0, *self.size[::-1]
         fixed = collate([cut(r, read_image(r.path), 2, self.size, box) for r in dataset.records[:4]])
         step = partial(trainer.update, [fixed])
@@ -224,7 +224,7 @@ class Bench:
             yield "training step, peak GPU memory", torch.cuda.max_memory_allocated() / 2**30, "GiB"
         for _ in range(1 + self.args.compile):  # compiled: the first epoch meets new shapes
             start, busy = time.perf_counter(), 0.0
-            for parts in train.make_loader(batches, steps, self.device):
+            for parts in prepare.make_loader(batches, steps, self.device):
                 busy += timed(partial(trainer.update, parts), 1, 0) / 1000
             took = time.perf_counter() - start
         yield f"an epoch of {len(sizes)} mixed photos", took, "s"
@@ -244,7 +244,7 @@ class Bench:
         yield "detect_court, 3000x4000", timed(partial(detect_court, cv2.resize(rgb, (4000, 3000)))), "ms"
         settings = recipe.resolve({"task": "court", "train": "train.json"})
         with redirect_stdout(io.StringIO()):
-            batches = train.make_batches(settings, dataset, config := train.configure(settings, dataset))
+            batches = prepare.make_batches(settings, dataset, config := prepare.configure(settings, dataset))
         steps = cycle(range(20))
         yield "MISS augmentation, a batch of 4 windows", timed(lambda: batches[next(steps)], 20), "ms"
 

@@ -134,7 +134,7 @@ def run_file(predictor: Predictor, path: Path, name: Path, coco: CocoWriter, arg
         write_image(Path(f"{overlay}.jpg"), rgb)
         return
     video, writer = cv2.VideoCapture(str(path)), cv2.VideoWriter()
-    rate, total = video.get(cv2.CAP_PROP_FPS), int(video.get(cv2.CAP_PROP_FRAME_COUNT))
+    rate, total = video.get(cv2.CAP_PROP_FPS) or 30, int(video.get(cv2.CAP_PROP_FRAME_COUNT))
     overlay.parent.mkdir(parents=True, exist_ok=True)
     try:
         for frame, rgb in enumerate(tqdm(read_frames(video, path), name.name, total, leave=False, disable=None)):

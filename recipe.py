@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from cli import number
+from cli import add_machine_options, number
 from fis import VARIANTS
 from losses import POINTS
 
@@ -36,7 +36,9 @@ class Settings:
     images: str | None = option(None, "where their file names start (default: beside each file)", type=absolute)
     scenes: int = option(1000, "how many training scenes to generate when no data is given", type=number(int, 1))
     init: str | None = option(None, "start from this checkpoint, ours or FastInst's", type=absolute)
-    backbone: str = option("imagenet", "imagenet, none, or a file of timm's resnet50d", type=backbone_source)
+    backbone: str = option(
+        "imagenet", "imagenet, none, or timm's resnet50d as a .safetensors file", type=backbone_source
+    )
     seed: int = option(0, "of the weights, the order of the data and its augmentation", type=number(int, 0, 2**31))
 
     epochs: int = option(100, "passes over the data", type=number(int, 1))
@@ -48,6 +50,7 @@ class Settings:
     backbone_lr: float = option(0.1, "a pretrained backbone's share of that rate", type=number(float, 0))
     clip: float = option(0.0, "largest gradient norm; 0 for no limit", type=number(float, 0))
     points: int = option(POINTS, "sample points of the mask losses", type=number(int, 4))
+    precision: str = "auto"  # its option is in cli.py
 
     direction: bool = option(True, "shadow direction learning, Eq. 1")
     box_aware: bool = option(True, "box-aware mask loss in the last quarter of the run, Eq. 2")
@@ -70,8 +73,12 @@ COURT_DEMO = COURT | {"scenes": 100, "epochs": 4, "window": 192, "points": 1024}
 
 
 def add_options(parser: ArgumentParser) -> None:
+    """An option that is not given stays None, for the recipe or the resumed run to fill in."""
     for setting in fields(Settings):
-        parser.add_argument(f"--{setting.name.replace('_', '-')}", **setting.metadata)
+        if setting.metadata:
+            parser.add_argument(f"--{setting.name.replace('_', '-')}", **setting.metadata)
+    add_machine_options(parser)
+    parser.set_defaults(precision=None)
 
 
 def resolve(given: dict[str, Any]) -> Settings:

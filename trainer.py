@@ -50,8 +50,8 @@ class Objective(nn.Module):
         cells, matches = losses.match(output, targets, self.points)
         with mixed_precision(images.device, self.dtype):
             guided = self.guided(output, losses.guide_masks(output, targets, matches[-1]))
-            field = self.model.direction
-            field = field(output.e3) if field and field.weight.requires_grad else None
+            head = self.model.direction
+            field = head(output.e3) if head and head.weight.requires_grad else None
 
         passes = [*zip(output.predictions, matches), *((prediction, matches[-1]) for prediction in guided)]
         layers = [self.prediction_loss(p, targets, m, count, box_aware, self.points) for p, m in passes]  # Eq. 5
@@ -68,38 +68,40 @@ def learning_rate(step: int, steps: int) -> float:
     return min((step + 1) / warm_up, (1 + math.cos(math.pi * max(step - warm_up, 0) / max(steps - warm_up, 1))) / 2)
 
 
+def make_optimizer(model: FIS, lr: float, backbone_share: float) -> torch.optim.AdamW:
+    """Norms and embeddings do not decay. The decoder's own parameters are its embeddings."""
+    groups: dict[tuple[float, float], list[Tensor]] = {}
+    for path, module in model.named_modules():
+        rate = lr * backbone_share if path.startswith("backbone") else lr
+        exempt = module is model.decoder or isinstance(module, nn.BatchNorm2d | nn.GroupNorm | nn.LayerNorm)
+        if trained := [parameter for parameter in module.parameters(recurse=False) if parameter.requires_grad]:
+            groups.setdefault((rate, 0 if exempt else WEIGHT_DECAY), []).extend(trained)
+    return torch.optim.AdamW(
+        [{"params": own, "peak": rate, "weight_decay": decay} for (rate, decay), own in groups.items()], fused=True
+    )
+
+
 class Trainer:
     """A model with its optimiser. The backbone's batch norms train only where it has no pretrained weights."""
 
-    def __init__(
-        self, model: FIS, settings: Settings, steps: int, device: torch.device, precision: str, compile: bool
-    ) -> None:
+    def __init__(self, model: FIS, settings: Settings, steps: int, device: torch.device, compile: bool = False) -> None:
         self.settings, self.steps, self.device = settings, steps, device
         self.step = self.skipped = self.streak = self.averaged = 0
         self.average: dict[str, Tensor] = {}
 
         pretrained = bool(settings.init) or settings.backbone != "none"
         for module in model.modules():
-            if (pretrained and isinstance(module, nn.BatchNorm2d)) or (
-                module is model.direction and not settings.direction
-            ):
+            if pretrained and isinstance(module, nn.BatchNorm2d):
                 module.requires_grad_(False)
+        if model.direction:
+            model.direction.requires_grad_(settings.direction)
         self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.statistics = [] if pretrained else list(model.backbone.buffers())
 
-        groups: dict[tuple[float, float], list[Tensor]] = {}
-        for path, module in model.named_modules():
-            rate = settings.lr * (settings.backbone_lr if pretrained and path.startswith("backbone") else 1)
-            plain = module is model.decoder or isinstance(module, nn.BatchNorm2d | nn.GroupNorm | nn.LayerNorm)
-            for parameter in module.parameters(recurse=False):  # the decoder's own are its embeddings
-                if parameter.requires_grad:
-                    groups.setdefault((rate, 0 if plain else WEIGHT_DECAY), []).append(parameter)
-        self.optimizer = torch.optim.AdamW(
-            [{"params": own, "peak": rate, "weight_decay": decay} for (rate, decay), own in groups.items()], fused=True
-        )
+        self.optimizer = make_optimizer(model, settings.lr, settings.backbone_lr if pretrained else 1)
 
-        dtype = pick_dtype(precision, device)
-        if precision == "auto" and device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        dtype = pick_dtype(settings.precision, device)
+        if settings.precision == "auto" and device.type == "cuda" and torch.cuda.is_bf16_supported(False):
             dtype = torch.bfloat16  # its range needs no loss scaling
         self.scaler = torch.GradScaler(device.type, init_scale=256, enabled=dtype == torch.float16)
         objective = Objective(model, dtype, settings.points)
@@ -109,6 +111,21 @@ class Trainer:
             objective.prediction_loss = torch.compile(objective.prediction_loss, dynamic=True)
         self.objective: Any = DistributedDataParallel(objective) if dist.is_initialized() else objective
 
+    def backward(self, parts: list[Batch], box_aware: bool) -> Tensor:
+        """Accumulate the gradients of one batch. Returns its TERMS, over all processes."""
+        processes = cli.world()[1]
+        instances = self.summed(torch.tensor(sum(len(part.labels) for part in parts))).item()
+        count, terms = max(instances, 1) / processes / len(parts), torch.zeros(len(TERMS), device=self.device)
+        for part in parts:
+            images, masks, labels = (tensor.to(self.device, non_blocking=True) for tensor in part[:3])
+            targets = losses.Targets(masks.float(), labels, part.counts)
+            with self.objective.no_sync() if dist.is_initialized() and part is not parts[-1] else nullcontext():
+                loss = self.objective(images, targets, count, box_aware) / len(parts)
+                self.scaler.scale(loss.sum()).backward()
+            terms += loss.detach()
+        self.scaler.unscale_(self.optimizer)
+        return self.summed(terms) / processes
+
     def update(self, parts: list[Batch]) -> Tensor | None:
         """Learn from one batch. Returns its TERMS, or None if the step was not finite and changed nothing."""
         rank, processes = cli.world()
@@ -116,24 +133,13 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * learning_rate(self.step, self.steps)
         late = self.step >= LATE * self.steps
-        count = (
-            max(self.summed(torch.tensor(sum(len(part.labels) for part in parts))).item(), 1) / processes / len(parts)
-        )
         statistics = [buffer.clone() for buffer in self.statistics]
 
-        terms = torch.zeros(len(TERMS), device=self.device)
-        for part in parts:
-            images, masks, labels = (tensor.to(self.device, non_blocking=True) for tensor in part[:3])
-            targets = losses.Targets(masks.float(), labels, part.counts)
-            with self.objective.no_sync() if dist.is_initialized() and part is not parts[-1] else nullcontext():
-                loss = self.objective(images, targets, count, late and self.settings.box_aware) / len(parts)
-                self.scaler.scale(loss.sum()).backward()
-            terms += loss.detach()
-        self.scaler.unscale_(self.optimizer)
+        terms = self.backward(parts, box_aware=late and self.settings.box_aware)
         norm = nn.utils.get_total_norm([p.grad for p in self.model.parameters() if p.grad is not None], foreach=True)
         if self.settings.clip:
             nn.utils.clip_grads_with_norm_(self.model.parameters(), self.settings.clip, norm, foreach=True)
-        report = torch.hstack([self.summed(terms) / processes, norm]).cpu()  # the same in every process
+        report = torch.hstack([terms, norm]).cpu()  # the same in every process
         broken = [name for name, finite in zip([*TERMS, "gradient"], report.isfinite()) if not finite]
 
         if broken:

@@ -5,9 +5,9 @@ from helpers import block, iou
 from pycocotools.mask import decode
 
 import miss
+import prepare
 import recipe
 import synthetic
-import train
 from court_views import CourtViews
 from data import read_annotations
 from miss import Role
@@ -100,7 +100,7 @@ def courts(tmp_path_factory):
 
 def views_of(dataset, **options):
     settings = recipe.resolve({"task": "court", **options})
-    return CourtViews(dataset, train.configure(settings, dataset), settings)
+    return CourtViews(dataset, prepare.configure(settings, dataset), settings)
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 0}, {"paste": "simple", "crop": False}])

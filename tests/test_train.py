@@ -8,11 +8,14 @@ import time
 import pytest
 import torch
 from helpers import ROOT, call
+from safetensors.torch import save_file
 
 import evaluate
+import prepare
 import recipe
 import run_folder
 import soup
+import synthetic
 import train
 from data import read_annotations
 from fis import FIS, Config, read_checkpoint
@@ -66,7 +69,7 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
         "--images",
         str(tmp_path / "SOBA"),
     ]
-    train.synthetic.write_shadows(tmp_path, 6, 1, size=64)
+    synthetic.write_shadows(tmp_path, 6, 1, size=64)
     killed = tmp_path / "killed"
     process = subprocess.Popen([sys.executable, ROOT / "train.py", *options, "--save-every", "0", "--out", killed])
     while process.poll() is None and not ((killed / "last.pt").exists() and (killed / "last.pt.partial").exists()):
@@ -135,13 +138,13 @@ def test_soup_of_a_good_and_an_untrained_model(run, scenes, tmp_path):
 
 @pytest.fixture
 def make_trainer(scenes):
-    def make(steps=40, device=CPU, precision="fp32", compile=False, **options):
-        settings = recipe.resolve({"backbone": "none", "size": 64, "points": 64, "batch": 2} | options)
-        dataset = read_annotations(*scenes, pairs=True)
-        config = train.configure(settings, dataset)
-        return Trainer(FIS(config), settings, steps, device, precision, compile), train.make_batches(
-            settings, dataset, config
+    def make(steps=40, device=CPU, compile=False, **options):
+        settings = recipe.resolve(
+            {"backbone": "none", "size": 64, "points": 64, "batch": 2, "precision": "fp32"} | options
         )
+        dataset = read_annotations(*scenes, pairs=True)
+        config = prepare.configure(settings, dataset)
+        return Trainer(FIS(config), settings, steps, device, compile), prepare.make_batches(settings, dataset, config)
 
     return make
 
@@ -207,18 +210,16 @@ def test_a_backbone_that_cannot_be_had_stops_the_run(tmp_path, monkeypatch):
     def offline(*_):
         raise ConnectionError("offline")
 
-    monkeypatch.setattr(train, "hf_hub_download", offline)
+    monkeypatch.setattr(prepare, "hf_hub_download", offline)
     with pytest.raises(ValueError, match=r"offline.*--backbone FILE.*--backbone none"):
         call(train, "--scenes 1 --size 32 --out", tmp_path)
     assert not run_folder.holds_run(tmp_path)
 
 
 def test_a_local_backbone_file(tmp_path):
-    from safetensors.torch import save_file
-
     source, model = FIS(Config()).backbone.state_dict(), FIS(Config())
     save_file({name: tensor for name, tensor in source.items() if "offset" not in name}, tmp_path / "model.safetensors")
-    train.initialise(model, recipe.Settings(backbone=str(tmp_path / "model.safetensors")))
+    prepare.initialise(model, recipe.Settings(backbone=str(tmp_path / "model.safetensors")))
     torch.testing.assert_close(model.backbone.state_dict(), source)
 
 
