@@ -12,6 +12,7 @@ from miss import Role, named_role
 
 SPECK = 0.1  # a piece of a mask this much smaller than its largest is stray
 DOUBT, REACH = 0.4, 0.03  # off the floor a score loses up to this share, over this share of the frame's longer side
+CUT = 0.3  # what is left of the score of someone who stands below the crop
 
 
 def without_specks(found: Found) -> Found:
@@ -30,7 +31,8 @@ def weigh_by_floor(found: Found, court: Court, classes: tuple[str, ...]) -> Foun
     for (x0, _, x1, y1), label in zip(found.boxes[:, 0].tolist(), found.labels.tolist()):
         beyond = max(-cv2.pointPolygonTest(court.polygon, ((x0 + x1) / 2, y1), True), 0)
         doubt = DOUBT * (1 - np.exp(-beyond / (REACH * max(found.size))))
-        weights.append(1 if named_role(classes[label]) == Role.BALL else 1 - doubt)
+        cut = found.crop[3] <= y1 < found.size[0]  # by the crop's near edge, so the feet are farther out still
+        weights.append(1 if named_role(classes[label]) == Role.BALL else CUT if cut else 1 - doubt)
     return replace(found, mask_scores=found.mask_scores * found.mask_scores.new_tensor(weights)[:, None])
 
 

@@ -171,6 +171,8 @@ def test_a_court_model_trusts_the_floor(monkeypatch):
     assert float(found.scores[1] / found.scores[0]) == pytest.approx(0.6, abs=0.02)
     assert roi.detect(balls, image).scores.min() > 0.85 and len(roi.detect(people, image, crop=False)) == 3
     assert len(roi.detect(people, np.zeros_like(image))) == 0
+    monkeypatch.setattr(roi, "detect_court", lambda _: Court((0, 16, 304, 144), floor, None, True))
+    assert roi.detect(people, image).boxes[:, 0].tolist() == [list(boxes[0])]  # the crop now cuts the other off
 
 
 def test_specks_go_and_limbs_stay():
