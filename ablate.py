@@ -36,9 +36,9 @@ STUDIES = {
     "shadow": [
         Row("d1, neither strategy", "neither", "--no-direction --no-box-aware"),
         Row("d1, direction learning", "direction", "--no-box-aware"),
-        Row("d1, box-aware loss", "box", "--no-direction"),
-        Row("d1, both", "d1"),
-        Row("d3, both", "d3", "--variant d3"),
+        Row("d1, box-aware loss", "box", "--no-direction --box-aware"),
+        Row("d1, both", "d1", "--box-aware"),
+        Row("d3, both", "d3", "--variant d3 --box-aware"),
     ],
     "court": [
         Row("plain", "plain", "--no-crop --no-style --paste none"),

@@ -32,10 +32,11 @@ def draw_instance(canvas: np.ndarray, index: int, patches: Sequence[Patch], capt
         for ink, width in (((0, 0, 0), 2 * line + 1), (tint, line)):
             cv2.arrowedLine(canvas, centres[0], centres[1], ink, width, cv2.LINE_AA, tipLength=0.15)
     if caption:
-        corner = patches[0].x, max(patches[0].y - 3 * line, 10 * line)
-        (w, h), _ = cv2.getTextSize(caption, cv2.FONT_HERSHEY_SIMPLEX, 0.35 * line, line)
+        scale = max(max(canvas.shape) / 1500, 0.35)
+        corner = patches[0].x, max(patches[0].y - 3 * line, round(30 * scale))
+        (w, h), _ = cv2.getTextSize(caption, cv2.FONT_HERSHEY_SIMPLEX, scale, line)
         cv2.rectangle(canvas, (corner[0], corner[1] - h - line), (corner[0] + w, corner[1] + 2 * line), tint, -1)
-        cv2.putText(canvas, caption, corner, cv2.FONT_HERSHEY_SIMPLEX, 0.35 * line, (0, 0, 0), line, cv2.LINE_AA)
+        cv2.putText(canvas, caption, corner, cv2.FONT_HERSHEY_SIMPLEX, scale, (0, 0, 0), line, cv2.LINE_AA)
 
 
 def captions(found: Found, config: Config) -> list[str]:

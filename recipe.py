@@ -67,9 +67,9 @@ class Settings:
 
 
 FAST = {"lr": 4e-4, "backbone_lr": 0.25, "clip": 1.0, "points": 1024}  # for a few thousand steps on small inputs
-DEMO = FAST | {"size": 192, "epochs": 3, "backbone_lr": 0.5}
+DEMO = FAST | {"size": 192, "epochs": 3, "backbone_lr": 0.5, "box_aware": False}  # too short for Eq. 2
 COURT = FAST | {"size": None, "epochs": 36, "repeat": 10, "window": 320, "points": 2048, "swa": True}
-COURT_DEMO = COURT | {"scenes": 100, "epochs": 4, "window": 192, "points": 1024}
+COURT_DEMO = COURT | {"scenes": 100, "epochs": 2, "window": 192, "points": 1024}
 
 
 def add_options(parser: ArgumentParser) -> None:

@@ -3,8 +3,11 @@ from pathlib import Path
 
 import pytest
 
+import cli
 import synthetic
 import train
+
+cli.keep_freed_memory()
 
 
 @pytest.fixture(scope="session")

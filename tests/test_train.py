@@ -190,7 +190,7 @@ def test_the_strategies_have_switches(make_trainer):
         trainer.step = step
         return trainer.update(batches[0])
 
-    both, neither, early = terms(30), terms(30, direction=False, box_aware=False), terms(29)
+    both, neither, early = terms(30, box_aware=True), terms(30, direction=False), terms(29, box_aware=True)
     assert both[4] > 0 == neither[4] and both[2] > 5 * neither[2] and both[2] > 5 * early[2] and both[3] == neither[3]
 
 
