@@ -1,6 +1,7 @@
 """What the commands share: their options for running the network, and errors in one line."""
 
 import ctypes
+import gc
 import math
 import platform
 import sys
@@ -68,6 +69,7 @@ def keep_freed_memory() -> None:
 
 def run(main: Callable[[], int | None]) -> None:
     keep_freed_memory()
+    gc.freeze()  # or each full collection, while a large file is read, walks all that the imports made
     try:
         sys.exit(main())
     except (ValueError, OSError, FloatingPointError) as error:
