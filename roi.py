@@ -26,7 +26,7 @@ def without_specks(found: Found) -> Found:
 
 
 def weigh_by_floor(found: Found, court: Court, classes: tuple[str, ...]) -> Found:
-    """People off the floor are mostly spectators. They only lose rank, as the outline can be wrong. Balls may fly."""
+    """People off the floor are mostly spectators. The loss is partial, as the outline can be wrong. Balls may fly."""
     weights = []
     for (x0, _, x1, y1), label in zip(found.boxes[:, 0].tolist(), found.labels.tolist()):
         beyond = max(-cv2.pointPolygonTest(court.polygon, ((x0 + x1) / 2, y1), True), 0)
