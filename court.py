@@ -1,49 +1,55 @@
-"""Find the basketball court in a frame: the crop of MISS (Algorithm 1) and the floor that people stand on.
+"""Find the basketball court in a frame: MISS's crop (Algorithm 1), and the floor (Section 3.2).
 
     python court.py FRAMES... --out DIR
 
-The hull of all Hough lines takes in stands and roof, so the floor is found by its colour. The lines then confirm
-that it is a court and set the crop's sides.
+The paper takes the hull of all Hough lines as the court. That hull takes in stands and roof, so
+we find the floor by its colour. The lines then confirm that it is a court, and set the crop's
+sides. A frame is (H, W, 3) uint8 RGB, and the work is done on a small copy of h x w pixels.
 """
 
 import argparse
 import sys
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-# Lines. Pixels here and below are those of a small copy of the frame, which is fast and alike at any resolution.
+# Lines. Lengths here and below are in pixels of the small copy, so alike at any resolution.
 WORK_AREA = 360 * 240
 MIN_SIDE = 32  # of the frame itself: a thinner one cannot show a court
-CANNY_THRESHOLDS = (50, 150)
-HOUGH_VOTES, HOUGH_LENGTH, HOUGH_GAP = 60, 40, 3
+CANNY_THRESHOLDS = 50, 150
+HOUGH = {"threshold": 60, "minLineLength": 40, "maxLineGap": 3}
+
+# Room for people beyond the floor, as shares of the frame's longer side
+HEADROOM = 0.12
+SIDEROOM = 0.04
+FOOTROOM = 0.075
+MIN_FOOTROOM = 0.01
 
 # Floor. Colour distances are in 8-bit Lab.
-LAB_WEIGHTS = np.array([0.35, 1, 1], np.float32)  # glare and shade change lightness far more than hue
-CLOSE_MATCH, LOOSE_MATCH = 12, 36  # distances from the floor's colour
+LAB_WEIGHTS = np.array([0.35, 1, 1], np.float32)  # glare and shade change mostly lightness
+CLOSE_MATCH = 12  # distances from the floor's colour
+LOOSE_MATCH = 36
 MAX_ROUGHNESS = 6  # range of colour over 3x3 pixels that still counts as smooth
 MIN_PATCH = 0.08  # close matches that a patch needs, as a share of the best patch's
-PERSON_WIDTH, MIN_CONTACT = 18, 20  # a patch joins if this many of its pixels lie within a person's width of the floor
+PERSON_WIDTH = 18
+MIN_CONTACT = 20  # a patch joins if this many of its pixels are within a person's width,
 MIN_OVERLAP = 0.2  # or if this share of it lies in the floor's hull,
 FAR_SLACK = 8  # provided that it rises no more than this above the floor
 SQUARE = np.ones((3, 3), np.uint8)
 
 # Court or not
-MIN_FLOOR, MAX_FLOOR = 0.08, 0.75  # share of the frame
-MIN_BRIGHTNESS = 0.7  # relative to the whole frame: a court is lit, while ground under open sky is dark
-MIN_STRAIGHT, LINE_REACH = 160, 4  # this many pixels of the floor's outline must be this near to a Hough line
-
-# Room for people beyond the floor, as shares of the frame's longer side
-HEADROOM, SIDEROOM, FOOTROOM, MIN_FOOTROOM = 0.12, 0.04, 0.075, 0.01
-BAND = 0.2  # Section 3.2: the outer share of the floor, where referees and coaches stand
-IMAGE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+FLOOR_SHARE = 0.08, 0.75  # of the frame, at least and at most
+MIN_BRIGHTNESS = 0.7  # relative to the frame: a court is lit, ground under open sky is darker
+MIN_STRAIGHT = 160  # this many pixels of the floor's outline must lie
+LINE_REACH = 4  # this near to a Hough line
 
 
 @dataclass(frozen=True, eq=False)
 class Court:
-    """A court in frame pixels. With none in view, the crop and the polygon are the whole frame."""
+    """A court in the frame's pixels. With none in view, crop and polygon are the whole frame."""
 
     crop: tuple[int, int, int, int]  # x0, y0, x1, y1, ends exclusive
     polygon: np.ndarray  # (K, 2) float32 x, y: the floor's convex outline
@@ -51,80 +57,127 @@ class Court:
     found: bool
 
 
+# Section 3.1: Algorithm 1
+
+
 def detect_court(rgb: np.ndarray) -> Court:
-    """Find the court in an (H, W, 3) uint8 RGB frame of any size."""
-    if not isinstance(rgb, np.ndarray):
-        raise ValueError(f"expected an (H, W, 3) uint8 RGB array, got {type(rgb).__name__}")
+    """Find the court in a frame (H, W, 3) of any size."""
+    rgb = np.asarray(rgb)
     if rgb.dtype != np.uint8 or rgb.ndim != 3 or rgb.shape[2] != 3 or rgb.size == 0:
-        raise ValueError(f"expected an (H, W, 3) uint8 RGB array, got {rgb.dtype} of shape {rgb.shape}")
+        raise ValueError(f"expected an (H, W, 3) uint8 RGB array, not {rgb.dtype} {rgb.shape}")
     height, width = rgb.shape[:2]
-    frame = np.array([(0, 0), (width, 0), (width, height), (0, height)], np.float32)
+    whole = 0, 0, width, height
+    corners = np.array([(0, 0), (width, 0), (width, height), (0, height)], np.float32)
     if min(height, width) < MIN_SIDE:
-        return Court((0, 0, width, height), frame, np.empty((0, 4), np.float32), found=False)
+        return Court(whole, corners, np.empty((0, 4), np.float32), found=False)
 
     small = shrink(rgb)
-    lines, floor = find_lines(small), find_floor(small)
+    lines = find_lines(small)
+    floor = find_floor(small)
     found = is_court(small, floor, lines)
+
+    # Back to the frame's pixels. The 0.5 is a pixel's centre.
     scale = np.array([width / small.shape[1], height / small.shape[0]], np.float32)
-    lines = (lines.astype(np.float32) + 0.5) * np.tile(scale, 2)  # + 0.5: pixel centres
-    if not found:
-        return Court((0, 0, width, height), frame, lines, found=False)
+    lines = (lines.astype(np.float32) + 0.5) * np.tile(scale, 2)
     polygon = (floor.astype(np.float32) + 0.5) * scale
+    if not found:
+        return Court(whole, corners, lines, found=False)
     return Court(crop_box(lines, polygon, width, height), polygon, lines, found=True)
 
 
 def shrink(rgb: np.ndarray) -> np.ndarray:
-    """The frame at WORK_AREA pixels. Two steps, because area averaging is only fast for whole factors."""
+    """The small copy (h, w, 3). In two steps, as area averaging is fast for whole factors only."""
     height, width = rgb.shape[:2]
     scale = (WORK_AREA / (height * width)) ** 0.5
-    w, h = max(round(width * scale), 1), max(round(height * scale), 1)
-    return cv2.resize(cv2.resize(rgb, (2 * w, 2 * h)), (w, h), interpolation=cv2.INTER_AREA)
+    w = max(round(width * scale), 1)
+    h = max(round(height * scale), 1)
+    double = cv2.resize(rgb, (2 * w, 2 * h))
+    return cv2.resize(double, (w, h), interpolation=cv2.INTER_AREA)
 
 
 def find_lines(rgb: np.ndarray) -> np.ndarray:
-    """Algorithm 1, line 7: the (L, 4) Hough segments of the Canny edges."""
-    edges = cv2.Canny(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY), *CANNY_THRESHOLDS)
-    edges = cv2.dilate(edges, np.ones((2, 1), np.uint8))  # or Hough loses a shallow line at each of its steps
-    lines = cv2.HoughLinesP(edges, 1, np.pi / 90, HOUGH_VOTES, minLineLength=HOUGH_LENGTH, maxLineGap=HOUGH_GAP)
+    """Line 7 of Algorithm 1: the Hough segments (L, 4) of the Canny edges."""
+    grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)
+    edges = cv2.Canny(grey, *CANNY_THRESHOLDS)
+    edges = cv2.dilate(edges, np.ones((2, 1), np.uint8))  # or a shallow line breaks at each step
+    lines = cv2.HoughLinesP(edges, 1, np.pi / 90, **HOUGH)  # type: ignore[call-overload]
     return np.empty((0, 4), np.int32) if lines is None else lines.reshape(-1, 4)
 
 
-def find_floor(rgb: np.ndarray) -> np.ndarray:
-    """The floor's (K, 2) convex hull, which spans the people on it; K is 0 if nothing looks like a floor.
+def crop_box(
+    lines: np.ndarray, floor: np.ndarray, width: int, height: int
+) -> tuple[int, int, int, int]:
+    """Lines 5, 6 and 8-11 of Algorithm 1: x0, y0, x1, y1 from lines (L, 4) and floor (K, 2).
 
-    Like Canny, this uses two thresholds. A smooth patch may drift far from the floor's colour, as wood does under
-    uneven light, but counts only by its pixels that match closely. Walls and boards lie beyond an edge.
+    The top and the bottom come from the floor, because lines abound in the stands.
     """
-    colours = cv2.cvtColor(cv2.medianBlur(rgb, 5), cv2.COLOR_RGB2LAB) * LAB_WEIGHTS  # (h, w, 3), without thin lines
-    smooth = norm(cv2.morphologyEx(colours, cv2.MORPH_GRADIENT, SQUARE)) < MAX_ROUGHNESS  # (h, w)
+    min_w = width / 15
+    max_w = width * 14 / 15
+    max_h = height * 8 / 9
+    hull_xs = np.concatenate([lines[:, 0], lines[:, 2], floor[:, 0]])  # only their extent matters
+    far = floor[:, 1].min()
+    near = floor[:, 1].max()
+    size = max(width, height)
+
+    left = min(min_w, hull_xs.min()) - SIDEROOM * size
+    right = max(max_w, hull_xs.max()) + SIDEROOM * size
+    top = far - HEADROOM * size  # the paper's 50 pixels, grown to the height of a person
+    bottom = min(max_h, near + FOOTROOM * size)
+    bottom = max(bottom, near + MIN_FOOTROOM * size)  # max_h must not cut the floor itself
+    return max(int(left), 0), max(int(top), 0), min(int(right), width), min(int(bottom), height)
+
+
+# Section 3.2 needs the floor itself. How it is found is ours.
+
+
+def find_floor(rgb: np.ndarray) -> np.ndarray:
+    """The floor's convex hull (K, 2), which spans the people on it. K is 0 if there is none.
+
+    Like Canny, this uses two thresholds. A smooth patch may drift far from the floor's colour,
+    as wood does under uneven light, but counts only by its pixels that match closely.
+    """
+    without_lines = cv2.medianBlur(rgb, 5)
+    colours = cv2.cvtColor(without_lines, cv2.COLOR_RGB2LAB) * LAB_WEIGHTS  # (h, w, 3)
+    roughness = norm(cv2.morphologyEx(colours, cv2.MORPH_GRADIENT, SQUARE))  # (h, w)
+    smooth = roughness < MAX_ROUGHNESS
     distance = norm(colours - floor_colour(colours, smooth))  # (h, w)
-    bare = Patches(smooth & (distance < LOOSE_MATCH))
+
+    bare = Regions(smooth & (distance < LOOSE_MATCH))
     votes = bare.count(distance < CLOSE_MATCH)
-    floor = bare.select(votes > MIN_PATCH * votes.max())
+    floor = bare.select(votes > MIN_PATCH * votes.max())  # (h, w)
     if not floor.any():
         return np.empty((0, 2), np.int32)
+    far_edge = floor.any(1).argmax()
     beyond = np.zeros_like(floor)  # whatever reaches up here is a wall or a board
-    beyond[: max(floor.any(1).argmax() - FAR_SLACK, 0)] = True
+    beyond[: max(far_edge - FAR_SLACK, 0)] = True
 
-    # People cut off pieces of floor. Step sideways over them, once: more steps would cross the baseline.
-    beside = cv2.dilate(floor.astype(np.uint8), np.ones((1, 2 * PERSON_WIDTH + 1), np.uint8)) > 0
+    # People cut off pieces of floor. Step sideways over them, once: more would cross the baseline.
+    sideways = np.ones((1, 2 * PERSON_WIDTH + 1), np.uint8)
+    beside = cv2.dilate(floor.astype(np.uint8), sideways) > 0
     floor |= bare.select((bare.count(beside) > MIN_CONTACT) & (bare.count(beyond) == 0))
 
-    # Paint and stained wood have other colours. They give themselves away by reaching into the hull.
-    painted = Patches(smooth)
-    sizes, low = painted.count(smooth), painted.count(beyond) == 0
+    # Paint and stained wood have other colours, and give themselves away by reaching into the hull.
+    painted = Regions(smooth)
+    sizes = painted.count(smooth)
+    is_low = painted.count(beyond) == 0
     for _ in range(3):
         inside = cv2.fillConvexPoly(np.zeros(floor.shape, np.uint8), hull(floor), 1) > 0
-        floor |= painted.select((painted.count(inside) > MIN_OVERLAP * sizes) & low)
+        floor |= painted.select((painted.count(inside) > MIN_OVERLAP * sizes) & is_low)
     return hull(cv2.dilate(floor.astype(np.uint8), SQUARE))  # with the rim, which is never smooth
 
 
 def floor_colour(colours: np.ndarray, smooth: np.ndarray) -> np.ndarray:
-    """The commonest of the (h, w, 3) colours among smooth, well-lit pixels a little below the frame's middle."""
-    colours, smooth = colours[::4, ::4], smooth[::4, ::4]
-    y, x = np.linspace(0, 1, smooth.shape[0])[:, None], np.linspace(0, 1, smooth.shape[1])
-    prior = np.exp(-(((y - 0.65) / 0.22) ** 2) - ((x - 0.5) / 0.5) ** 2)
-    samples, weights = colours.reshape(-1, 3), (prior * smooth * colours[..., 0]).ravel() + 1e-6
+    """The commonest (3,) of the colours (h, w, 3) among smooth, bright pixels below the middle."""
+    colours = colours[::4, ::4]
+    smooth = smooth[::4, ::4]
+    y = np.linspace(0, 1, smooth.shape[0])[:, None]
+    x = np.linspace(0, 1, smooth.shape[1])
+    vertical = (y - 0.65) / 0.22
+    horizontal = (x - 0.5) / 0.5
+    prior = np.exp(-(vertical**2) - horizontal**2)  # where a camera usually has the floor
+    weights = (prior * smooth * colours[..., 0]).ravel() + 1e-6
+    samples = colours.reshape(-1, 3)
+
     bins = (samples // 8).astype(int) @ (32 * 32, 32, 1)
     near = bins == np.bincount(bins, weights).argmax()
     for _ in range(5):  # mean shift, so that the answer does not hang on where the bins fall
@@ -133,127 +186,132 @@ def floor_colour(colours: np.ndarray, smooth: np.ndarray) -> np.ndarray:
     return colour
 
 
-class Patches:
-    """The connected parts of a mask, after cutting the thin leaks between them. Patch 0 is the background."""
+class Regions:
+    """The connected patches of a mask (h, w), without the thin leaks between them."""
 
     def __init__(self, mask: np.ndarray) -> None:
         opened = cv2.morphologyEx(mask.astype(np.uint8), cv2.MORPH_OPEN, SQUARE)
         self.number, labels = cv2.connectedComponents(opened, connectivity=4)
-        self.labels = labels.astype(np.intp)
+        self.labels = labels.astype(np.intp)  # 0 is the background
 
     def count(self, mask: np.ndarray) -> np.ndarray:
-        """How many pixels of an (h, w) mask each patch holds; none for the background."""
+        """How many pixels of a mask (h, w) each patch holds; none for the background."""
         return np.bincount(self.labels[mask & (self.labels > 0)], minlength=self.number)
 
     def select(self, chosen: np.ndarray) -> np.ndarray:
-        """The (h, w) mask of the patches whose flag is set."""
+        """The mask (h, w) of the patches whose flag is set."""
         return chosen.take(self.labels)
 
 
 def hull(mask: np.ndarray) -> np.ndarray:
-    """The (K, 2) convex hull of a mask that is not empty."""
-    outlines, _ = cv2.findContours(mask.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    """The convex hull (K, 2) of a mask (h, w) that is not empty."""
+    pixels = mask.astype(np.uint8)
+    outlines, _ = cv2.findContours(pixels, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     return cv2.convexHull(np.concatenate(outlines)).reshape(-1, 2)
 
 
 def norm(vectors: np.ndarray) -> np.ndarray:
-    """The Euclidean norm over the last axis, faster than np.linalg.norm on images."""
+    """The Euclidean norm over the last axis."""
     return np.sqrt(np.einsum("...c,...c->...", vectors, vectors))
 
 
 def is_court(rgb: np.ndarray, floor: np.ndarray, lines: np.ndarray) -> bool:
-    """Whether the floor is of a likely size, well lit, and bounded by straight lines with its far edge in view."""
-    if len(floor) < 3 or floor[:, 1].min() == 0:
+    """Whether the floor (K, 2) has a likely size, is well lit, and has straight edges."""
+    if len(floor) < 3 or floor[:, 1].min() == 0:  # its far edge must be in view
         return False
     inside, outline, near_lines = np.zeros((3, *rgb.shape[:2]), np.uint8)
     cv2.fillConvexPoly(inside, floor, 1)
     cv2.polylines(outline, [floor], True, 1)
     cv2.polylines(near_lines, list(lines.reshape(-1, 2, 2)), False, 1, 2 * LINE_REACH + 1)
-    straight = (outline & near_lines)[LINE_REACH:-LINE_REACH, LINE_REACH:-LINE_REACH].sum()  # off the frame's edge
+
+    off_the_border = np.s_[LINE_REACH:-LINE_REACH, LINE_REACH:-LINE_REACH]
+    straight = (outline & near_lines)[off_the_border].sum() >= MIN_STRAIGHT
     lit = sum(cv2.mean(rgb, inside)) > MIN_BRIGHTNESS * sum(cv2.mean(rgb))
-    return bool(MIN_FLOOR < inside.mean() < MAX_FLOOR and lit and straight >= MIN_STRAIGHT)
+    likely_size = FLOOR_SHARE[0] < inside.mean() < FLOOR_SHARE[1]
+    return bool(straight and lit and likely_size)
 
 
-def crop_box(lines: np.ndarray, floor: np.ndarray, width: int, height: int) -> tuple[int, int, int, int]:
-    """Algorithm 1, lines 8-11, with the top and the bottom taken from the floor, as lines abound in the stands."""
-    xs = np.concatenate([lines[:, 0], lines[:, 2], floor[:, 0]])  # a hull's box is the box of its points
-    far, near, size = floor[:, 1].min(), floor[:, 1].max(), max(width, height)
-    x0 = min(width / 15, xs.min()) - SIDEROOM * size
-    x1 = max(width * 14 / 15, xs.max()) + SIDEROOM * size
-    y0 = far - HEADROOM * size
-    y1 = min(height * 8 / 9, near + FOOTROOM * size)
-    y1 = max(y1, near + MIN_FOOTROOM * size)  # 8/9 must not cut the floor itself
-    return max(int(x0), 0), max(int(y0), 0), min(int(x1), width), min(int(y1), height)
+# The command: Figs. 3 and 6
+
+FRAME_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 
 
 def draw_court(rgb: np.ndarray, court: Court) -> np.ndarray:
-    """A copy of the frame with the band (yellow), lines (red), their hull (magenta), floor (green) and crop (blue)."""
+    """A copy of the frame with lines (red), their hull (magenta), floor (green) and crop (blue)."""
     canvas = rgb.copy()
     thickness = max(round(max(rgb.shape) / 600), 1)
 
     def outline(points: np.ndarray, colour: tuple[int, int, int]) -> None:
-        cv2.polylines(canvas, [points.round().astype(np.int32)], True, colour, thickness, cv2.LINE_AA)
+        corners = points.reshape(-1, 2).round().astype(np.int32)
+        cv2.polylines(canvas, [corners], True, colour, thickness, cv2.LINE_AA)
 
-    if court.found:
-        moments = cv2.moments(court.polygon)
-        centroid = np.array([moments["m10"], moments["m01"]]) / moments["m00"]
-        inner = centroid + (court.polygon - centroid) * (1 - BAND) ** 0.5
-        cv2.fillPoly(canvas, [ring.round().astype(np.int32) for ring in (court.polygon, inner)], (255, 220, 0))
-        cv2.addWeighted(canvas, 0.4, rgb, 0.6, 0, dst=canvas)
     for line in court.lines:
-        outline(line.reshape(2, 2), (255, 0, 0))
+        outline(line, (255, 0, 0))
     if len(court.lines):
         outline(cv2.convexHull(court.lines.reshape(-1, 2)), (255, 0, 255))
-    x0, y0, x1, y1 = court.crop
     outline(court.polygon, (0, 255, 0))
-    outline(np.array([(x0, y0), (x1 - 1, y0), (x1 - 1, y1 - 1), (x0, y1 - 1)]), (0, 160, 255))
+    x0, y0, x1, y1 = court.crop
+    cv2.rectangle(canvas, (x0, y0), (x1 - 1, y1 - 1), (0, 160, 255), thickness)
     return canvas
 
 
-def list_frames(source: Path, out: Path) -> list[Path]:
-    """The images below a folder, apart from earlier drawings in `out`; any other path stands for itself."""
-    if not source.is_dir():
-        return [source]
-    frames = sorted(path for path in source.rglob("*") if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file())
-    return [path for path in frames if not (path.match("*.court.jpg") and path.parent.samefile(out))]
+def list_frames(source: Path) -> list[Path]:
+    """The images below a folder, apart from earlier drawings. Anything else stands for itself."""
+    images = [path for path in source.rglob("*") if path.suffix.lower() in FRAME_SUFFIXES]
+    frames = [path for path in images if path.is_file() and not path.match("*.court.jpg")]
+    return sorted(frames) or [source]
 
 
 def read_rgb(path: Path) -> np.ndarray:
-    """Decode an image file. Unlike cv2.imread, this copes with any file name on Windows."""
-    data = np.fromfile(path, np.uint8)
-    bgr = cv2.imdecode(data, cv2.IMREAD_COLOR) if data.size else None
+    """An image file as (H, W, 3). Unlike cv2.imread, this copes with any name on Windows."""
+    if path.is_dir():
+        raise ValueError("no images in this folder")
+    content = np.fromfile(path, np.uint8)
+    bgr = cv2.imdecode(content, cv2.IMREAD_COLOR) if content.size else None
     if bgr is None:
         raise ValueError("not a readable image")
     return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
 
 
+def write_rgb(path: Path, rgb: np.ndarray, overwrite: bool) -> None:
+    """Write a JPEG that ends in its own checksum. Unless told to, replace only such a file."""
+    earlier = path.read_bytes() if path.exists() else b""
+    if earlier and not overwrite and sha256(earlier[:-32]).digest() != earlier[-32:]:
+        raise ValueError(f"{path} is not unchanged output of ours; pass --overwrite to replace it")
+    _, jpeg = cv2.imencode(".jpg", cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))
+    path.write_bytes(jpeg.tobytes() + sha256(jpeg.tobytes()).digest())
+
+
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description="Draw each frame's court and report the share of area kept.")
-    parser.add_argument("frames", nargs="+", type=Path, help="image files, or folders to search recursively")
-    parser.add_argument("--out", type=Path, default=Path("runs/court"), help="for the drawings (default: %(default)s)")
+    """Draw each frame's court, and report the share of the area that its crop keeps."""
+    parser = argparse.ArgumentParser(description=main.__doc__)
+    add = parser.add_argument
+    add("frames", nargs="+", type=Path, help="image files, or folders to search")
+    add("--out", type=Path, default=Path("runs/court"), help="default: %(default)s")
+    add("--overwrite", action="store_true", help="also replace drawings that were changed")
     args = parser.parse_args(argv)
     try:
         args.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(f"cannot use {args.out} as the output folder: {error.strerror}")
 
-    # An empty folder stays in the list, to be reported like any other path that holds no image.
-    paths = list(dict.fromkeys(path for source in args.frames for path in list_frames(source, args.out) or [source]))
-    shares: list[float] = []
-    for number, path in enumerate(paths, 1):
-        drawing = args.out / f"{number:04d}-{path.stem[:200]}.court.jpg"  # numbered, as frames may share a name
+    paths = dict.fromkeys(path for source in args.frames for path in list_frames(source))
+    shares = []
+    for number, path in enumerate(paths, start=1):
+        drawing = args.out / f"{number:04d}-{path.stem[:50]}.court.jpg"  # frames may share a name
         try:
             rgb = read_rgb(path)
             court = detect_court(rgb)
-            cv2.imencode(".jpg", cv2.cvtColor(draw_court(rgb, court), cv2.COLOR_RGB2BGR))[1].tofile(drawing)
+            write_rgb(drawing, draw_court(rgb, court), args.overwrite)
         except (OSError, ValueError, cv2.error) as error:
-            print(f"{path}: skipped: {'no images in this folder' if path.is_dir() else error}", file=sys.stderr)
+            print(f"{path}: skipped: {error}", file=sys.stderr)
             continue
         x0, y0, x1, y1 = court.crop
-        shares.append((x1 - x0) * (y1 - y0) / (rgb.shape[0] * rgb.shape[1]))
-        print(f"{path}: {'' if court.found else 'no court in view, '}{shares[-1]:.1%} of the area kept")
+        shares.append((x1 - x0) * (y1 - y0) / rgb[..., 0].size)
+        note = "" if court.found else "no court in view, "
+        print(f"{path}: {note}{shares[-1]:.1%} of the area kept")
     if shares:
-        print(f"mean of {len(shares)} frame(s): {np.mean(shares):.1%} of the area kept; drawings are in {args.out}")
+        print(f"mean of {len(shares)} frame(s): {np.mean(shares):.1%}; drawings are in {args.out}")
     return int(len(shares) < len(paths))
 
 

@@ -1,436 +1,361 @@
-"""COCO annotation files to augmented batches.
+"""Labelled images to augmented batches.
 
-Shapes: N instances with P masks each (object and shadow, or one mask), in images of H x W pixels.
-Masks stay run-length encoded until they are drawn at the size that the network sees.
+A view is a function from a record (an image file and its masks) and a random generator to a
+`Sample`. There are three: FastInstShadow's, ours for few photos, and MISS's.
+
+Shapes: an image of H x W pixels holds N instances of P masks (object and shadow, or one mask).
+Sizes are (height, width). Boxes are x0, y0, x1, y1 in pixels, with exclusive ends.
 """
 
-import json
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 from pycocotools import mask as coco
 
-MAX_PIXELS = 250_000_000
-Image.MAX_IMAGE_PIXELS = None  # open_image has the limit, and Pillow's own is under a 200-megapixel phone's
+import miss
+from court import Court, detect_court
+from fis import Config
+from support.images import read_image
+from support.labels import Record
+from support.masks import Box, Size, draw_mask
+from support.sizes import scaled_size
+
 MEAN_COLOUR = (124, 116, 104)  # zero after the network's normalisation
-
-Json = dict[str, Any]
-RLE = dict[str, Any]  # COCO's compressed form: "size" and "counts"
-Size = tuple[int, int]  # height, width
-
-
-# Images
-
-
-@contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
-    """Read the header alone, so that a refusal is quick. Errors, those of decoding too, name the file."""
-    try:
-        with Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
-            yield image
-    except (OSError, ValueError, SyntaxError) as error:  # Pillow raises SyntaxError for a damaged PNG
-        raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
-
-
-def read_image(path: Path, frame: int | None = None, shrink: int = 1) -> np.ndarray:
-    """An image or a video's frame as a viewer shows it, (H, W, 3) uint8. A JPEG may be `shrink` times smaller."""
-    if frame is not None:
-        video = cv2.VideoCapture(str(path))
-        video.set(cv2.CAP_PROP_POS_FRAMES, frame)
-        ok, bgr = video.read()
-        if not ok:
-            raise ValueError(f"cannot read frame {frame} of {path}")
-        return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
-    with open_image(path) as image:
-        image.draft(None, (max(image.width // shrink, 1), max(image.height // shrink, 1)))
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
-
-
-# Masks
-
-
-def run_lengths(rle: RLE) -> np.ndarray:
-    """Unpack "counts": signed numbers of five bits a character, from the fourth on relative to the last but one."""
-    code = np.frombuffer(rle["counts"], np.uint8).astype(np.int64) - 48
-    last = code & 32 == 0
-    starts = np.flatnonzero(np.r_[True, last[:-1]])
-    place = np.arange(len(code)) - np.repeat(starts, np.diff(starts, append=len(code)))
-    runs = np.add.reduceat(((code & 31) - 2 * (code & 16) * last) << 5 * place, starts)
-    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
-    return runs
-
-
-def draw_mask(rle: RLE, size: Size, box: tuple[int, int, int, int] | None = None) -> np.ndarray:
-    """The mask resized to `size` by nearest neighbour, or its part x0, y0, x1, y1, with no full-size decoding."""
-    (h, w), (x0, y0, x1, y1) = rle["size"], box or (0, 0, size[1], size[0])
-    rows, cols = (2 * np.arange(y0, y1) + 1) * h // (2 * size[0]), (2 * np.arange(x0, x1) + 1) * w // (2 * size[1])
-    left, top, width, height = coco.toBbox(rle)
-    down, across = slice(*rows.searchsorted([top, top + height])), slice(*cols.searchsorted([left, left + width]))
-    mask = np.zeros((len(rows), len(cols)), bool)
-    mask[down, across] = (run_lengths(rle).cumsum().searchsorted(cols[across, None] * h + rows[down], "right") & 1).T
-    return mask
-
-
-def encode(mask: np.ndarray) -> RLE:
-    return dict(coco.encode(np.asfortranarray(mask, np.uint8)))
-
-
-def to_rle(segmentation: Any, drawn_at: Size) -> RLE:
-    """Any of COCO's three forms of a mask, compressed. Polygons lie in a frame of size `drawn_at`."""
-    if isinstance(segmentation, list):
-        rings = segmentation if segmentation and isinstance(segmentation[0], list) else [segmentation]
-        polygons = [np.array(ring, float).reshape(-1, 2).ravel() for ring in rings]
-        if not all((abs(polygon) < 1e6).all() for polygon in polygons):
-            raise ValueError("a polygon has a coordinate that is not a position in an image")
-        if polygons := [polygon for polygon in polygons if len(polygon) >= 6]:
-            return dict(coco.merge(coco.frPyObjects([polygon.tolist() for polygon in polygons], *drawn_at)))
-        segmentation = {"size": drawn_at, "counts": [drawn_at[0] * drawn_at[1]]}
-    h, w = map(int, segmentation["size"])
-    counts = segmentation["counts"]
-    rle = {"size": [h, w], "counts": counts.encode() if isinstance(counts, str) else counts}
-    runs = np.array(counts) if isinstance(counts, list) else run_lengths(rle) if counts else np.zeros(1)
-    if runs.sum() != h * w or runs.min() < 0:  # pycocotools would loop for ever
-        raise ValueError(f"its run lengths do not add up to {w}x{h} pixels")
-    return coco.frPyObjects(rle, h, w) if isinstance(counts, list) else rle
-
-
-def fit_mask(rle: RLE, size: Size) -> RLE:
-    return rle if tuple(rle["size"]) == size else encode(draw_mask(rle, size))
-
-
-# Annotation files
-
-
-class Instance(NamedTuple):
-    masks: tuple[RLE, ...]
-    label: int  # index of the class; for half a pair, 0 is the object and 1 the shadow
-    crowd: bool = False
-
-
-@dataclass
-class Record:
-    """One image. `size` is what a viewer shows, and every mask has that size."""
-
-    id: int | str
-    path: Path
-    size: Size
-    frame: int | None = None  # of a video
-    instances: list[Instance] = field(default_factory=list)
-    extras: list[Instance] = field(default_factory=list)  # crowds and halves of pairs: scored, not trained on
-
-
-@dataclass
-class Dataset:
-    records: list[Record]
-    categories: dict[str, int | str]  # id by name, in the order of the labels
-    pairs: bool
-    notes: list[str]  # flaws that were handled
-
-    def summary(self) -> str:
-        count, empty = sum(len(r.instances) for r in self.records), sum(not r.instances for r in self.records)
-        what = "pairs" if self.pairs else f"instances of {', '.join(self.categories)}"
-        return "\n  ".join([f"{len(self.records)} images ({empty} with no labels), {count} {what}", *self.notes])
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-
-
-def key(value: Any) -> str:
-    """7, 7.0 and "7" are one id."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-
-
-@contextmanager
-def naming(where: str) -> Iterator[None]:
-    """Put the file and the record in front of whatever is wrong with it."""
-    try:
-        yield
-    except KeyError as error:
-        raise ValueError(f"{where}: {error} is missing") from error
-    except (ValueError, TypeError, AttributeError) as error:
-        raise ValueError(f"{where}: {error}") from error
-
-
-def by_id(content: Json, section: str) -> dict[str, Json]:
-    entries: dict[str, Json] = {}
-    for entry in content[section]:
-        if entries.setdefault(key(entry["id"]), entry) != entry:
-            raise ValueError(f"two {section} have the id {entry['id']}")
-    return entries
-
-
-def read_annotations(path: Path, images: Path | None = None, *, pairs: bool, open_images: bool = True) -> Dataset:
-    """Read and check a COCO file. File names start at `images`, else at the file's "root", else beside the file."""
-    content = read_json(path)
-    with naming(str(path)):
-        if not isinstance(content, dict):
-            raise ValueError("an annotation file is an object with 'images', 'annotations' and 'categories'")
-        entries, categories = by_id(content, "images"), by_id(content, "categories")
-        folder = images or path.parent / content.get("root", "")
-        annotations = defaultdict(list)
-        for number, annotation in enumerate(content["annotations"], start=1):
-            name = f"annotation {annotation.get('id', f'number {number}')}"
-            with naming(name):
-                for link, known in (("image_id", entries), ("category_id", categories)):
-                    if key(annotation[link]) not in known:
-                        raise ValueError(f"its {link} {annotation[link]} is not in the file")
-            annotations[key(annotation["image_id"])].append(annotation | {"name": name})
-        if not entries:
-            raise ValueError("it lists no images")
-        used = {key(a["category_id"]) for a in content["annotations"]}
-        names = {i: str(category.get("name", i)).strip().lower() for i, category in categories.items() if i in used}
-        ids = {name: categories[i]["id"] for i, name in sorted(names.items(), key=lambda item: item[1])}
-        labels = pair_labels(names) if pairs else {i: list(ids).index(name) for i, name in names.items()}
-        linked = any(association(a) is not None for a in content["annotations"])
-
-    dataset = Dataset([], {"pair": 1} if pairs else ids, pairs, [])
-    for image_id, entry in entries.items():
-        where, notes = f"image {image_id} ({entry.get('file_name')})", list[str]()
-        with naming(f"{path}: {where}"):
-            record, read_mask = read_record(entry, folder, open_images, notes)
-            singles = []
-            for annotation in annotations[image_id]:
-                with naming(annotation["name"]):
-                    crowd = key(annotation.get("iscrowd")).lower() in ("1", "true")
-                    label = labels[key(annotation["category_id"])]
-                    singles.append((annotation, Instance((read_mask(annotation["segmentation"]),), label, crowd)))
-            for name, instance in link_pairs(singles, linked) if pairs else [(a["name"], i) for a, i in singles]:
-                if not all(coco.area(mask) for mask in instance.masks):
-                    notes.append(f"{name} has an empty mask and is left out")
-                elif instance.crowd:
-                    record.extras.append(instance)
-                elif pairs and len(instance.masks) == 1:
-                    notes.append(f"{name} has no {('shadow', 'object')[instance.label]} and is not trained on")
-                    record.extras.append(instance)
-                else:
-                    record.instances.append(instance)
-        record.instances.sort(key=lambda instance: instance.masks[0]["counts"])  # the file's order must not matter
-        dataset.records.append(record)
-        dataset.notes += [f"{where}: {note}" for note in notes]
-    dataset.records.sort(key=lambda record: (record.path, record.frame or 0))
-    if used and not any(record.instances or record.extras for record in dataset.records):
-        raise ValueError(f"{path}: every mask is empty; boxes alone are not enough")
-    return dataset
-
-
-def read_record(entry: Json, folder: Path, open_images: bool, notes: list[str]) -> tuple[Record, Callable[[Any], RLE]]:
-    """An image's record, and the function that brings its masks to the size and rotation that a viewer shows."""
-    path, frame, turns = folder / entry["file_name"].replace("\\", "/"), entry.get("frame"), 0
-    recorded = None
-    if not open_images or (entry.get("height") and entry.get("width")):
-        recorded = size = int(float(entry["height"])), int(float(entry["width"]))
-    if open_images and frame is None:
-        with open_image(path) as image:
-            size = image.height, image.width
-            image.draft(None, (1, 1))
-            image.load()  # as small as can be, to meet a damaged file now and not hours into the run
-            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-        size, turns = size[::-1] if orientation in (5, 6, 7, 8) else size, {6: -1, 8: 1}.get(orientation, 0)
-    elif open_images:
-        if not path.is_file():
-            raise ValueError(f"{path} does not exist")
-        size = recorded or read_image(path, frame).shape[:2]
-    drawn_at = recorded or size
-    if drawn_at != size:
-        notes.append(f"recorded as {drawn_at[1]}x{drawn_at[0]} but is {size[1]}x{size[0]}; its masks are fitted to it")
-        if drawn_at == size[::-1] and not turns:  # the record has width and height the wrong way round
-            drawn_at = size
-
-    def read_mask(segmentation: Any) -> RLE:
-        rle = to_rle(segmentation, drawn_at)
-        if turns and size != tuple(rle["size"]) == size[::-1]:  # labelled by a tool that ignores EXIF
-            return encode(np.rot90(draw_mask(rle, size[::-1]), turns))
-        if tuple(rle["size"]) not in (size, drawn_at):
-            notes.append(f"a mask of {rle['size'][1]}x{rle['size'][0]} is fitted to the image's {size[1]}x{size[0]}")
-        return fit_mask(rle, size)
-
-    return Record(entry["id"], path, size, frame), read_mask
-
-
-def pair_labels(names: dict[str, str]) -> dict[str, int]:
-    """0 for each category of objects and 1 for each of shadows: by name, or else by SOBA's ids."""
-    shadow = {i: "shadow" in name and "object" not in name for i, name in names.items()}
-    if any(shadow.values()) or set(names.values()) <= {"object"}:
-        return {i: int(shadow[i]) for i in names}
-    if set(names) == {"1", "2"} and all(name in (i, "") for i, name in names.items()):
-        return {"1": 0, "2": 1}
-    raise ValueError(
-        f"pairs need a category named 'shadow', and it has {sorted(names.values())}; without pairs use --task instances"
-    )
-
-
-def association(annotation: Json) -> str | None:
-    value = annotation.get("association", (annotation.get("attributes") or {}).get("association"))  # CVAT nests it
-    return None if value in (None, "") else key(value)
-
-
-def link_pairs(singles: list[tuple[Json, Instance]], linked: bool) -> Iterator[tuple[str, Instance]]:
-    """Join one image's objects and shadows, by association or, in a file with none, by position."""
-    groups: dict[str | None, tuple[list, list]] = defaultdict(lambda: ([], []))
-    for annotation, instance in singles:
-        link = association(annotation)
-        if link is None and (linked or instance.crowd):
-            yield annotation["name"], instance
-        else:
-            groups[link][instance.label].append((annotation["name"], instance))
-    for link, (objects, shadows) in groups.items():
-        if not (objects and shadows):
-            yield from objects + shadows
-        elif len(objects) != len(shadows) or (linked and len(objects) > 1):
-            raise ValueError(
-                f"ambiguous pairing: {len(objects)} objects and {len(shadows)} shadows "
-                f"{f'share association {link}' if linked else 'have no association'} "
-                f"({', '.join(name for name, _ in objects + shadows)}); give each pair an 'association' of its own"
-            )
-        else:
-            for (name, a), (other, b) in zip(objects, shadows):
-                yield f"{name} with {other}", Instance(a.masks + b.masks, 0, a.crowd or b.crowd)
-
-
-def find_soba(folder: Path) -> tuple[Path, Path, Path]:
-    """The training file, the test file and the images of SOBA as it unzips, version 2 before version 1."""
-    root = folder if (folder / "annotations").is_dir() else folder / "SOBA"
-
-    def first(*names: str) -> Path:
-        for name in names:
-            if (root / "annotations" / name).is_file():
-                return root / "annotations" / name
-        raise ValueError(f"{folder} is not SOBA: it has no annotations/{names[0]}; for other data use --train")
-
-    train = first("SOBA_train_relation_v2.json", "SOBA_train_relation.json", "SOBA_train.json")
-    return train, first("SOBA_val_v2.json", "SOBA_val.json"), root / "SOBA"
-
-
-# Augmentation
 
 
 class Sample(NamedTuple):
+    """One training image."""
+
     image: np.ndarray  # (H, W, 3) uint8 RGB
     masks: np.ndarray  # (N, P, H, W) bool
     labels: np.ndarray  # (N,)
 
-    def flipped(self) -> "Sample":
+    def flipped(self) -> Sample:
+        """Mirrored from left to right."""
         return Sample(self.image[:, ::-1], self.masks[..., ::-1], self.labels)
 
-    def visible(self) -> "Sample":
+    def keep(self, which: np.ndarray) -> Sample:
+        """With only the instances that `which` (N,) marks."""
+        return self if which.all() else Sample(self.image, self.masks[which], self.labels[which])
+
+    def visible(self) -> Sample:
         """Without the instances that have lost a mask."""
-        keep = np.all(self.masks.any((2, 3)), axis=1)
-        return self if keep.all() else Sample(self.image, self.masks[keep], self.labels[keep])
+        return self.keep(np.all(self.masks.any((2, 3)), axis=1))
 
 
-def cut(record: Record, image: np.ndarray, paths: int, size: Size, box: tuple[int, int, int, int]) -> Sample:
-    """The part x0, y0, x1, y1 of a record's image and masks after resizing them to `size`."""
-    shape = box[3] - box[1], box[2] - box[0]
-    source = np.array(box) * np.tile(image.shape[1::-1], 2) / np.tile(size[::-1], 2)
-    x0, y0, x1, y1 = np.r_[np.floor(source[:2]), np.ceil(source[2:])].astype(int)
-    part = Image.fromarray(image[y0:y1, x0:x1]).resize(
-        shape[::-1], Image.Resampling.BILINEAR, tuple(source - [x0, y0, x0, y0])
-    )
-    masks = np.array([[draw_mask(mask, size, box) for mask in instance.masks] for instance in record.instances], bool)
-    return Sample(np.array(part), masks.reshape(-1, paths, *shape), np.array([i.label for i in record.instances], int))
+View = Callable[[Record, np.random.Generator], Sample]
+
+
+def cut(record: Record, image: np.ndarray, parts: int, size: Size, box: Box) -> Sample:
+    """What lies in `box` once the record's image (at any scale) and masks are resized to `size`."""
+    x0, y0, x1, y1 = box
+    scale = np.divide(image.shape[:2], size)[::-1]  # x, y
+    source = np.reshape(box, (2, 2)) * scale  # the box's two corners in the image as it is
+    left, top = np.floor(source[0]).astype(int)
+    right, bottom = np.ceil(source[1]).astype(int)
+    region = Image.fromarray(image[top:bottom, left:right])
+    exact = tuple((source - (left, top)).ravel())
+    region = region.resize((x1 - x0, y1 - y0), Image.Resampling.BILINEAR, exact)
+
+    masks = np.zeros((len(record.instances), parts, y1 - y0, x1 - x0), bool)
+    for i, instance in enumerate(record.instances):
+        masks[i] = [draw_mask(rle, size, box) for rle in instance.masks]
+    labels = np.array([instance.label for instance in record.instances], int)
+    return Sample(np.array(region), masks, labels)
+
+
+def read_for(record: Record, size: Size) -> np.ndarray:
+    """The record's image (., ., 3), decoded no larger than resizing it to `size` needs."""
+    return read_image(record.path, record.frame, shrink=max(record.size[0] // size[0], 1))
+
+
+# FastInstShadow, Section 4.1: the augmentation of SSISv2
+
+
+def paper_view(record: Record, rng: np.random.Generator, config: Config, paste: bool) -> Sample:
+    """The whole image at a random size, perhaps with a pair pasted in, perhaps mirrored."""
+    short_edge = config.size * rng.integers(20, 26) / 25  # at size 800: 640, 672, ... 800
+    height, width = size = scaled_size(record.size, short_edge, config.max_size)
+    sample = cut(record, read_for(record, size), config.parts, size, (0, 0, width, height))
+    sample = sample.visible()
+    few_pairs = config.parts == 2 and 0 < len(sample.masks) < 5
+    if paste and few_pairs and rng.random() < 0.5:
+        sample = paste_pair(sample, rng, min_area=1200 * (config.size / 800) ** 2)
+    return sample.flipped() if rng.random() < 0.5 else sample
 
 
 def paste_pair(sample: Sample, rng: np.random.Generator, min_area: float = 1200) -> Sample:
-    """SSISv2's shadow-aware copy-paste: a pair again, a little to the side of itself and behind."""
+    """Shadow-aware copy-paste: one of the pairs again, a little beside itself and behind."""
     image, masks, labels = sample
     chosen = rng.integers(len(masks))
     thing, shadow = masks[chosen]
     side = min(cv2.boundingRect(thing.astype(np.uint8))[2:])
-    dx, dy = round(rng.uniform(-2 / 3, 2 / 3) * side), -round(rng.uniform(0.07, 0.73) * side)
+    dx = round(rng.uniform(-2 / 3, 2 / 3) * side)
+    dy = -round(rng.uniform(0.07, 0.73) * side)  # upward is farther away
 
     def shift(array: np.ndarray) -> np.ndarray:
         matrix = np.array([[1.0, 0, dx], [0, 1, dy]])
-        return cv2.warpAffine(array.astype(np.uint8), matrix, image.shape[1::-1], flags=cv2.INTER_NEAREST)
+        canvas = image.shape[1::-1]
+        return cv2.warpAffine(array.astype(np.uint8), matrix, canvas, flags=cv2.INTER_NEAREST)
 
     new_thing = (shift(thing) > 0) & ~thing
-    new_shadow = (shift(shadow) > 0) & ~masks.any((0, 1)) & ~new_thing  # it falls on lit ground only
+    lit_ground = ~masks.any((0, 1)) & ~new_thing
+    new_shadow = (shift(shadow) > 0) & lit_ground
     if min(new_thing.sum(), new_shadow.sum()) < min_area:
         return sample
-    pasted, ground = image.copy(), image[new_shadow]
+
+    pasted = image.copy()
     pasted[new_thing] = shift(image)[new_thing]
-    pasted[new_shadow] = (ground * (image[shadow].mean(0) / ground.mean(0).clip(min=1))).clip(0, 255)
+    # The shadow is not copied: the new ground keeps its texture, in the old shadow's colour.
+    ground = image[new_shadow]
+    darkening = image[shadow].mean(0) / ground.mean(0).clip(min=1)
+    pasted[new_shadow] = (ground * darkening).clip(0, 255)
+
     masks = np.concatenate([masks & ~new_thing, [[new_thing, new_shadow]]])
     return Sample(pasted, masks, np.append(labels, labels[chosen])).visible()
 
 
-def augment(record: Record, rng: np.random.Generator, paths: int, size: int, max_size: int, paste: bool) -> Sample:
-    """SSISv2's augmentation. At size 800 the short edge is one of 640, 672, ... 800."""
-    scale = min(size * rng.integers(20, 26) / 25 / min(record.size), max_size / max(record.size))
-    h, w = (max(round(length * scale), 1) for length in record.size)
-    image = read_image(record.path, record.frame, shrink=max(int(1 / scale), 1))
-    sample = cut(record, image, paths, (h, w), (0, 0, w, h)).visible()
-    if paste and paths == 2 and 0 < len(sample.masks) < 5 and rng.random() < 0.5:
-        sample = paste_pair(sample, rng, min_area=1200 * (size / 800) ** 2)
+# Ours: windows, which make the most of few images
+
+ZOOM = 0.7, 1.9  # of the scale at which prediction sees the image
+STRETCH = 0.25  # the log of the most by which one side grows and the other shrinks
+TILT = 8  # degrees
+
+
+def window_view(record: Record, rng: np.random.Generator, config: Config, side: int) -> Sample:
+    """A square window on an instance: zoomed, stretched, tilted, relit and perhaps mirrored."""
+    zoom = math.exp(rng.uniform(*np.log(ZOOM)))
+    stretch = math.exp(rng.uniform(-STRETCH, STRETCH))
+    height, width = scaled_size(record.size, zoom * config.size, zoom * config.max_size)
+    size = math.ceil(height / stretch), math.ceil(width * stretch)
+    box = choose_window(record, size, (0, 0, size[1], size[0]), side, rng)
+    sample = cut(record, read_for(record, size), config.parts, size, box)
+    sample = tilt(sample, rng.uniform(-TILT, TILT), side)
+    # An object whose shadow the window misses is still an object.
+    sample = sample.keep(sample.masks[:, 0].sum((1, 2)) > side**2 / 5000)
+    sample = sample._replace(image=relight(sample.image, rng))
     return sample.flipped() if rng.random() < 0.5 else sample
+
+
+def choose_window(
+    record: Record,
+    size: Size,
+    bounds: Box,
+    side: int,
+    rng: np.random.Generator,
+    aimed: float = 1.0,
+) -> Box:
+    """A window within `bounds` of the image resized to `size`; `aimed` of them on an instance."""
+    low, high = np.reshape(bounds, (2, 2))
+    extent = np.minimum(side, high - low)  # x, y
+    corner = rng.uniform(low, high - extent)
+    if record.instances and rng.random() < aimed:
+        instance = record.instances[rng.integers(len(record.instances))]
+        boxes = np.array([coco.toBbox(rle) for rle in instance.masks])  # (P, 4): x, y, w, h
+        centre = (boxes[:, :2] + boxes[:, 2:] / 2).mean(0)
+        scale = np.divide(size, record.size)[::-1]
+        corner = centre * scale - extent * rng.uniform(0.2, 0.8, 2)
+    x, y = corner.clip(low, high - extent).astype(int).tolist()
+    return x, y, x + int(extent[0]), y + int(extent[1])
+
+
+def tilt(sample: Sample, degrees: float, side: int) -> Sample:
+    """The sample turned about its middle, in the middle of a square canvas."""
+    height, width = sample.image.shape[:2]
+    matrix = cv2.getRotationMatrix2D((width / 2, height / 2), degrees, 1)
+    matrix[:, 2] += (side - width) / 2, (side - height) / 2
+    image = cv2.warpAffine(sample.image, matrix, (side, side), borderValue=MEAN_COLOUR)
+    masks = np.zeros((*sample.masks.shape[:2], side, side), bool)
+    for index in np.ndindex(masks.shape[:2]):
+        masks[index] = cv2.warpAffine(sample.masks[index].view(np.uint8), matrix, (side, side))
+    return Sample(image, masks, sample.labels)
+
+
+def relight(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The image (H, W, 3) in another light: saturation, exposure, white balance and gamma."""
+    saturation = rng.uniform(0.6, 1.3)
+    mix = saturation * np.eye(3) + (1 - saturation) / 3  # each channel with the grey
+    gain = rng.uniform(0.7, 1.3) * rng.uniform(0.9, 1.1, 3)
+    gamma = np.exp(rng.uniform(-0.4, 0.3))
+    curve = 255 * np.linspace(0, 1, 256) ** gamma
+    image = cv2.transform(image, np.diag(gain) @ mix)
+    return cv2.LUT(image, curve.round().astype(np.uint8))
+
+
+# MISS: windows of the court, through miss.augment
+
+
+class CourtView:
+    """A view that first finds each frame's court (Section 3.1) and gathers people to paste.
+
+    side     of the windows; 0 for the whole crop
+    paste    "placed", "simple" or "none"
+    options  go to `miss.augment`
+    """
+
+    ZOOM = 0.75, 1.25
+    DONORS = 2000  # at most about so many are kept
+    CACHE = 256 * 2**20  # bytes of decoded frames
+
+    def __init__(
+        self, records: list[Record], config: Config, side: int, paste: str, **options: Any
+    ) -> None:
+        self.config = config
+        self.side = side
+        self.paste = paste
+        self.options = options
+        self.courts: dict[int | str, Court] = {}
+        self.frames: dict[int | str, np.ndarray] = {}
+        self.donors: list[miss.Cutout] = []
+
+        instances = sum(len(record.instances) for record in records)
+        donating = max(instances // self.DONORS, 1)  # every so many frames
+        room = self.CACHE
+        for i, record in enumerate(records):
+            frame = read_image(record.path, record.frame)
+            self.courts[record.id] = detect_court(frame)
+            room -= frame.nbytes
+            if room >= 0:
+                self.frames[record.id] = frame
+            if i % donating == 0:
+                self.gather_donors(record, frame)
+        self.growth = miss.fit_growth(self.donors)
+
+    def size_of(self, record: Record, zoom: float = 1) -> Size:
+        """The frame's size as prediction sees it, times `zoom`."""
+        return scaled_size(record.size, zoom * self.config.size, zoom * self.config.max_size)
+
+    def roles(self, record: Record) -> list[miss.Role]:
+        """Section 3.2, judged in the whole frame, where no window cuts off the feet."""
+        floor = self.courts[record.id].polygon
+        roles = []
+        for instance in record.instances:
+            x, y, width, height = coco.toBbox(instance.masks[0])
+            category = self.config.classes[instance.label]
+            roles.append(miss.role_of((x + width / 2, y + height), floor, category))
+        return roles
+
+    def gather_donors(self, record: Record, frame: np.ndarray) -> None:
+        """Keep the instances that the frame (H, W, 3) shows whole and in one piece."""
+        size = self.size_of(record)
+        image = cv2.resize(frame, size[::-1], interpolation=cv2.INTER_AREA)
+        floor = self.courts[record.id].polygon * size[0] / record.size[0]
+        for instance, role in zip(record.instances, self.roles(record)):
+            mask = draw_mask(instance.masks[0], size)
+            at_border = mask[[0, -1]].any() or mask[:, [0, -1]].any()
+            if not at_border and miss.in_one_piece(mask):
+                self.donors.append(miss.cut_out(image, mask, instance.label, role, floor))
+
+    def __call__(self, record: Record, rng: np.random.Generator) -> Sample:
+        """One augmented window of the record's frame."""
+        court = self.courts[record.id]
+        zoom = rng.uniform(*self.ZOOM)
+        size = self.size_of(record, zoom)
+        scale = np.divide(size, record.size)[::-1]  # x, y
+        crop = court.crop if self.config.crop else (0, 0, *record.size[::-1])
+        bounds = tuple(np.multiply(crop, np.tile(scale, 2)).round().astype(int))
+        side = self.side or max(size)
+        box = choose_window(record, size, bounds, side, rng, aimed=0.5)  # the rest show crowds
+        frame = self.frames[record.id] if record.id in self.frames else read_for(record, size)
+        image, masks, labels = cut(record, frame, 1, size, box)
+
+        pasting = self.paste == "simple" or (self.paste == "placed" and court.found)
+        image, masks, labels = miss.augment(
+            image,
+            masks[:, 0],
+            labels,
+            court.polygon * scale - box[:2],
+            self.donors if pasting else [],
+            rng,
+            roles=self.roles(record),
+            copies=5 if self.side else 14,
+            zoom=zoom,
+            growth=self.growth,
+            anywhere=self.paste == "simple",
+            **self.options,
+        )
+        sample = Sample(relight(image, rng), masks[:, None], labels)
+        return sample.flipped() if rng.random() < 0.5 else sample
+
+
+def with_grid_mask(view: View, record: Record, rng: np.random.Generator) -> Sample:
+    """Any view, with MISS's GridMask half the time."""
+    sample = view(record, rng)
+    if rng.random() < 0.5:
+        return sample._replace(image=miss.grid_mask(sample.image, rng))
+    return sample
 
 
 # Batches
 
 
 class Batch(NamedTuple):
-    images: torch.Tensor  # (B, 3, H, W) uint8, channels last
-    masks: torch.Tensor  # (all instances, P, H, W) bool
-    labels: torch.Tensor  # (all instances,)
+    """B samples, whose T instances follow one another."""
+
+    images: torch.Tensor  # (B, 3, H, W) uint8, channels last in memory
+    masks: torch.Tensor  # (T, P, H, W) bool
+    labels: torch.Tensor  # (T,)
     counts: list[int]  # instances in each image
 
 
 def collate(samples: list[Sample]) -> Batch:
-    """Pad right and bottom to a common multiple of 32."""
-    height, width = (-(-max(sample.image.shape[axis] for sample in samples) // 32) * 32 for axis in (0, 1))
-    counts = [len(sample.labels) for sample in samples]
-    images = np.tile(np.array(MEAN_COLOUR * width, np.uint8).reshape(width, 3), (len(samples), height, 1, 1))
-    masks = np.zeros((sum(counts), samples[0].masks.shape[1], height, width), bool)
-    for sample, image, own in zip(samples, images, np.split(masks, np.cumsum(counts))):
-        h, w = sample.image.shape[:2]
-        image[:h, :w], own[..., :h, :w] = sample.image, sample.masks
-    labels = torch.from_numpy(np.concatenate([sample.labels for sample in samples])).long()
-    return Batch(torch.from_numpy(images).permute(0, 3, 1, 2), torch.from_numpy(masks), labels, counts)
+    """Pad the samples right and bottom to a common multiple of 32."""
+    largest = np.max([sample.image.shape[:2] for sample in samples], axis=0)
+    height, width = (32 * math.ceil(length / 32) for length in largest)
+    images = []
+    masks = []
+    for sample in samples:
+        bottom = height - sample.image.shape[0]
+        right = width - sample.image.shape[1]
+        border = 0, bottom, 0, right, cv2.BORDER_CONSTANT
+        images.append(cv2.copyMakeBorder(sample.image, *border, value=MEAN_COLOUR))
+        masks.append(np.pad(sample.masks, ((0, 0), (0, 0), (0, bottom), (0, right))))
+    labels = np.concatenate([sample.labels for sample in samples])
+    return Batch(
+        images=torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2),
+        masks=torch.from_numpy(np.concatenate(masks)),
+        labels=torch.from_numpy(labels).long(),
+        counts=[len(sample.labels) for sample in samples],
+    )
 
 
 @dataclass
-class Batches(torch.utils.data.Dataset):
-    """Item `step` is that step's batch in `parts` pieces. It depends on seed and step alone, so runs resume."""
+class BatchDataset(torch.utils.data.Dataset):
+    """Item `step` is that step's batch. It depends on seed and step alone, so runs resume."""
 
     records: list[Record]
-    view: Callable[[Record, np.random.Generator], Sample]
-    batch: int  # over all processes
+    view: View
+    batch: int  # images a step, over all processes
     seed: int = 0
-    parts: int = 1  # for gradient accumulation
+    chunks: int = 1  # pieces of a process's share, for gradient accumulation
     rank: int = 0
     processes: int = 1
 
     def __post_init__(self) -> None:
-        self.steps_per_epoch = -(-len(self.records) // self.batch)
+        self.steps_per_epoch = math.ceil(len(self.records) / self.batch)
         self.portrait = np.array([record.size[0] > record.size[1] for record in self.records])
 
-    def chosen(self, step: int) -> list[Record]:
+    def records_of(self, step: int) -> list[Record]:
+        """The step's records, of all processes."""
         epoch, position = divmod(step, self.steps_per_epoch)
         rng = np.random.default_rng([self.seed, epoch])
         order = rng.permutation(len(self.records))
-        order = order[self.portrait[order].argsort(kind="stable")]  # like shapes together need less padding
-        batches = rng.permutation(np.resize(order, (self.steps_per_epoch, self.batch)))
-        return [self.records[i] for i in batches[position]]
+        order = order[self.portrait[order].argsort(kind="stable")]  # like shapes pad less
+        batches = np.resize(order, (self.steps_per_epoch, self.batch))
+        return [self.records[i] for i in rng.permutation(batches)[position]]
 
     def __getitem__(self, step: int) -> list[Batch]:
-        own = list(enumerate(self.chosen(step)))[self.rank :: self.processes]
-        samples = [self.view(record, np.random.default_rng([self.seed, step, slot, 1])) for slot, record in own]
-        return [collate(samples[part :: self.parts]) for part in range(self.parts)]
+        records = self.records_of(step)
+        samples = []
+        for slot in range(self.rank, self.batch, self.processes):
+            rng = np.random.default_rng([self.seed, step, slot, 1])
+            samples.append(self.view(records[slot], rng))
+        return [collate(samples[chunk :: self.chunks]) for chunk in range(self.chunks)]

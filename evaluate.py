@@ -1,134 +1,104 @@
-"""Score a model, or result files, against an annotation file."""
+"""Score a model, or result files, against labels."""
 
 import json
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import torch.distributed as dist
-from pycocotools import mask as coco
-from tqdm import tqdm
-
-import cli
-import roi
-from data import Dataset, fit_mask, key, naming, read_annotations, read_image, read_json, to_rle
-from fis import Config
 from inference import Predictor
-from metrics import FILES, Entry, Results, score
+from metrics import FILES, Figures, score
+from support import options, result_files
+from support.labels import read_annotations
+from support.layouts import require_split
+from support.outputs import Outputs, single_output
+from support.scoring import ground_truth, predict_labelled, table
 
-Figures = dict[str, float | None]
-
-
-def ground_truth(dataset: Dataset) -> Results:
-    truth, ids = Results(), [1, 2] if dataset.pairs else list(dataset.categories.values())
-    for record in dataset.records:
-        for instance in record.instances + record.extras:
-            truth.add(record.id, instance.masks, category_id=ids[instance.label], crowd=instance.crowd)
-    return truth
+Location = str | Path
 
 
-def category_ids(config: Config, dataset: Dataset) -> Sequence[int | str | None]:
-    """The file's id for each of the model's classes: by name, or by id where the two share no name."""
-    by_name = [dataset.categories.get(name) for name in config.classes]
-    own = {key(i): i for i in dataset.categories.values()}
-    for ids in (by_name, [own.get(key(i)) for i in config.category_ids]):
-        if any(i is not None for i in ids):
-            return ids
-    raise ValueError(f"the model knows {list(config.classes)}, and the file has {list(dataset.categories)}")
+def evaluate(
+    annotations: Location,
+    weights: Location | Sequence[Location] | None = None,
+    *,
+    results: Location | None = None,
+    images: Location | None = None,
+    out: Location | None = None,
+    overwrite: bool = False,
+    **predictor_options: Any,
+) -> Figures:
+    """The figures of `metrics.score`, in percent; none if the file has no labels.
 
+    annotations  the ground truth: a COCO file or a LabelMe folder
+    weights      a checkpoint, or several for an ensemble; the other options go to `Predictor`
+    results      in place of a model: a folder of the official scorer's files, or predictions.json
+    out          a folder for the model's results, as the official scorer reads them
+    """
+    if bool(weights) == bool(results) or (out and results):
+        raise ValueError("give either --weights, perhaps with --out, or --results")
+    predictor = None
+    if weights:
+        checkpoints = [weights] if isinstance(weights, str | Path) else weights
+        # AP ranks all detections, so no threshold applies.
+        predictor = Predictor(*checkpoints, threshold=0, **predictor_options)
+        pairs = predictor.config.parts == 2
+    else:
+        files = result_files.result_files(Path(results or ""))
+        pairs = result_files.holds_pairs(files)
 
-def predict_dataset(predictor: Predictor, dataset: Dataset, crop: bool = True) -> Results:
-    """Under torchrun each process takes its own images, and all get the whole result."""
-    rank, processes = cli.world()
-    ids, rows = category_ids(predictor.config, dataset), []
-    for record in tqdm(dataset.records[rank::processes], "evaluating", leave=False, disable=True if rank else None):
-        found = roi.detect(predictor, read_image(record.path, record.frame), crop)
-        for patches, label, own in zip(found.patches(), found.labels.tolist(), found.mask_scores.tolist()):
-            if (category := ids[label]) is not None:
-                rows.append((record.id, [p.rle(*record.size) for p in patches], sum(own) / len(own), own, category))
-    shares = [rows] * processes
-    if processes > 1:
-        dist.all_gather_object(shares, rows)
-    results = Results()
-    for share in shares:
-        for row in share:
-            results.add(*row)
-    return results
+    labels = read_annotations(annotations, images, pairs=pairs, open_images=bool(weights or images))
+    print(f"{annotations}: {labels.summary()}")
+    truth = ground_truth(labels)
+    if not (truth.instances or out):
+        raise ValueError(f"{annotations} has no labels to score on; --out writes results for it")
 
-
-def score_model(predictor: Predictor, dataset: Dataset, crop: bool = True) -> Figures:
-    return score(ground_truth(dataset), predict_dataset(predictor, dataset, crop))
-
-
-def headline(figures: Figures) -> float:
-    """The figure that models are compared by: SOAP for pairs, mask AP for single masks."""
-    return figures.get("soap_segm", figures.get("instance_segm")) or 0
-
-
-def read_results(path: Path, dataset: Dataset) -> list[Entry]:
-    """A COCO result list, with the annotation file's spelling of ids and its size of masks."""
-    records = {key(record.id): record for record in dataset.records}
-    categories = {key(i): i for i in ((1, 2) if dataset.pairs else dataset.categories.values())}
-    entries = []
-    for number, entry in enumerate(read_json(path), start=1):
-        with naming(f"{path}: result {number}"):
-            if (record := records.get(key(entry["image_id"]))) is None:
-                raise ValueError(f"image {entry['image_id']} is not in the annotation file")
-            mask = fit_mask(to_rle(entry["segmentation"], record.size), record.size)
-            entries.append(
-                {
-                    "image_id": record.id,
-                    "category_id": categories.get(key(entry["category_id"])),
-                    "segmentation": mask,
-                    "bbox": [float(x) for x in entry.get("bbox") or coco.toBbox(mask)],
-                    "score": float(entry["score"]),
-                    "association_id": int(entry.get("association_id") or 0),
-                }
-            )
-    return entries
-
-
-def table(figures: Figures) -> str:
-    """The columns of the paper's Table 1, one a row, with the size breakdown of its Table 5."""
-    lines = [f"{'':18}" + "".join(f"{title:>8}" for title in ("AP", "AP50", "AP75", "small", "medium", "large"))]
-    for name in ("soap", "association", "instance"):
-        for kind in ("segm", "bbox"):
-            if f"{name}_{kind}" in figures:
-                keys = [f"{name}{at}_{kind}" for at in ("", 50, 75)]
-                keys += [f"{name}_{kind}_{area}" for area in ("small", "medium", "large")]
-                cells = ["-" if figures.get(k) is None else f"{figures[k]:.1f}" for k in keys]
-                lines.append(f"{name + '_' + kind:18}" + "".join(f"{cell:>8}" for cell in cells))
-    return "\n".join(lines)
+    if predictor is None:
+        return score(truth, result_files.read_results(files, labels))
+    outputs = Outputs(Path(out or ""), [annotations, *checkpoints], overwrite)
+    if out:
+        outputs.check(*(Path(out, name) for name in FILES[: 1 + pairs]))
+    found = predict_labelled(predictor, labels)
+    if out:
+        for name, text in found.files(pairs).items():
+            outputs.write(Path(out, name), text.encode())
+        print(f"Wrote {len(found.instances)} results to {out}")
+    return score(truth, found) if truth.instances else {}
 
 
 def main(argv: list[str] | None = None) -> None:
+    """The command."""
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--annotations", type=Path, required=True, help="the ground truth, a COCO file")
-    parser.add_argument("--images", type=Path, help="where its file names start (default: beside it)")
-    parser.add_argument("--results", type=Path, help=f"score this folder's {' and '.join(FILES)} in place of a model")
-    parser.add_argument("--out", type=Path, help="write the model's result files here, for the official scorer")
-    parser.add_argument("--json", type=Path, help="write every figure here")
-    cli.add_predictor_options(parser)
+    truth = parser.add_mutually_exclusive_group(required=True)
+    truth.add_argument("--annotations", type=Path, help="a COCO file or a LabelMe folder")
+    truth.add_argument("--data", type=Path, help="SOBA, or a COCO, CVAT or Roboflow folder")
+    add = parser.add_argument
+    add("--split", default="val", help="of --data: val, test or challenge (default: val)")
+    add("--images", type=Path, help="where the images are (default: near the labels)")
+    add("--results", type=Path, help="a folder of result files, or a predictions.json")
+    add("--out", type=Path, help="write the model's result files here")
+    add("--json", type=Path, help="write every figure here")
+    options.add_overwrite(parser)
+    options.add_predictor_options(parser)
     args = parser.parse_args(argv)
-    if bool(args.weights) == bool(args.results):
-        parser.error("give either --weights or --results")
 
-    predictor = cli.predictor_from(args, threshold=0) if args.weights else None
-    pairs = predictor.config.paths == 2 if predictor else (args.results / FILES[1]).exists()
-    dataset = read_annotations(args.annotations, args.images, pairs=pairs, open_images=bool(predictor or args.images))
-    print(f"{args.annotations}: {dataset.summary()}")
-    if predictor:
-        results = predict_dataset(predictor, dataset, crop=not args.no_crop)
-        if args.out:
-            results.write(args.out, pairs)
-    else:
-        results = Results(*(read_results(args.results / name, dataset) for name in FILES[: 1 + pairs]))
-    figures = score(ground_truth(dataset), results)
-    print(table(figures))
+    annotations = args.annotations or require_split(args.data, args.split)
     if args.json:
-        args.json.parent.mkdir(parents=True, exist_ok=True)
-        args.json.write_text(json.dumps(figures, indent=1))
+        scored = result_files.result_files(args.results) if args.results else args.weights or []
+        outputs = single_output(args.json, [annotations, *scored], args.overwrite)
+    figures = evaluate(
+        annotations,
+        args.weights,
+        results=args.results,
+        images=args.images,
+        out=args.out,
+        overwrite=args.overwrite,
+        **options.predictor_options(args),
+    )
+    if figures:
+        print(table(figures))
+    if args.json:
+        outputs.write(args.json, json.dumps(figures, indent=1).encode())
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    options.run(main)

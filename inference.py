@@ -1,424 +1,374 @@
-"""Images to masks at their original size, fast.
+"""An image to masks at its own size.
 
-Shapes: N detections with P masks each; an image of H x W pixels; h x w cells of mask logits.
-Boxes and crops are x0, y0, x1, y1 in the original image's pixels, with exclusive ends.
+    found = Predictor("runs/plus/last.pt")("photo.jpg")
+    found[found.scores > 0.8].plot().save("seen.png")
+
+Shapes: N detections with P masks each, in an image of H x W pixels; h x w cells of mask logits.
+Boxes and crops are x0, y0, x1, y1 in that image's pixels, with exclusive ends.
 """
 
 from __future__ import annotations
 
-import copy
-import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pycocotools import mask as coco
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from PIL import Image
+from torch import Tensor
 
-if TYPE_CHECKING:
-    from fis import FIS, Config
+import miss
+from court import Court, detect_court
+from fis import FIS, Config
+from metrics import coco_record
+from support import candidates, draw, floor, fusion, images
+from support.candidates import DETECTIONS, Candidates
+from support.fast import Network
+from support.machine import pick_device, pick_dtype
+from support.masks import Box, Patch
+from support.sizes import STRIDE, scaled_size
+from support.upsampling import Piece, pixel_boxes, upsample
 
-STRIDE = 8
-DETECTIONS = 100  # at most, in an image
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 WINDOWS_AT_ONCE = 4
-FUSE_FLOOR, FUSE_IOU = 0.1, 0.5  # a view's detection votes from this probability, for a mask it overlaps this much
-REPEAT_IOU = 0.7  # on every mask
-OUTSIDE = -10.0  # the logit beyond a window
-USES, MAX_SHAPES = 3, 8  # a shape is compiled or captured at its third use, and only so many shapes are
+ONE_PASS = 2_500_000  # pixels: a larger input of `plus` goes in windows, to bound its memory,
+LARGE_WINDOW = 768  # of this side
 
-Box = tuple[int, int, int, int]
-Forward = Callable[[Tensor], tuple[Tensor, Tensor]]
+Source = str | Path | Image.Image | np.ndarray | Tensor
 
 
-# The network, made fast from outside
+@dataclass(repr=False, eq=False)
+class Found:
+    """An image's detections, best first. Full-size masks are made when they are asked for.
 
-
-def pick_device(name: str = "auto") -> torch.device:
-    try:
-        device = torch.device(name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu")
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from error
-    return device
-
-
-def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """'auto' is the narrowest type that the hardware computes natively."""
-    if precision in PRECISIONS:
-        return PRECISIONS[precision]
-    if precision != "auto":
-        raise ValueError(f"precision must be auto or one of {', '.join(PRECISIONS)}, not {precision!r}")
-    if device.type == "cuda":
-        return torch.float16
-    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
-
-
-def fold_norms(model: nn.Module) -> None:
-    """Merge each batch norm into the convolution before it."""
-    for name, module in list(model.named_modules()):
-        if isinstance(module, nn.Conv2d) and module.bias is None:
-            conv = module
-        elif isinstance(module, nn.BatchNorm2d):
-            fused = nn.utils.fuse_conv_bn_eval(conv, module)
-            conv.weight, conv.bias = fused.weight, fused.bias
-            model.set_submodule(name, nn.Identity())
-
-
-class CpuKernels(TorchFunctionMode):
-    """Swaps two operators for equal ones that are faster on a CPU at this network's shapes."""
-
-    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if function is F.linear and args[0].dtype == torch.float32 and args[0].numel() > 2**18:
-            x, weight, bias = args  # as a convolution it goes to oneDNN: twice MKL's speed on AMD processors
-            y = F.conv2d(x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2), weight[..., None, None], bias)
-            return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
-        if function is F.scaled_dot_product_attention and args[0].dtype == torch.bfloat16:
-            q, k, v, mask = args  # the fused kernel is slow with so few queries, or so few keys
-            logits = (q * q.shape[-1] ** -0.5) @ k.mT
-            return (logits if mask is None else logits.add_(mask.to(q.dtype).sub_(1), alpha=1e6)).softmax(-1) @ v
-        return function(*args, **kwargs or {})
-
-
-def capture(forward: Forward, example: Tensor) -> Forward:
-    """Record a CUDA graph: at batch 1 the GPU otherwise waits for Python."""
-    images, graph, stream = example.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream(example.device)
-    stream.wait_stream(torch.cuda.current_stream(example.device))
-    with torch.cuda.stream(stream):
-        forward(images)  # compilation and cuDNN's set-up must happen before the recording
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        classes, masks = forward(images)
-
-    def replay(batch: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.cuda.device(images.device):
-            images.copy_(batch)
-            graph.replay()
-            return classes.clone(), masks.clone()
-
-    return replay
-
-
-class Network:
-    """A frozen copy of a model: images (B, 3, H, W) to class probabilities (B, Q, C) and logits (B, Q, P, h, w)."""
-
-    def __init__(self, model: FIS, device: torch.device, dtype: torch.dtype, compile: bool) -> None:
-        self.config, self.compile = model.config, compile
-        self.model = copy.deepcopy(model).eval().requires_grad_(False).to(device)
-        fold_norms(self.model)
-        for parameter in self.model.parameters():  # the buffers, which normalise the image, stay in float32
-            layout = torch.channels_last if parameter.ndim == 4 else torch.preserve_format
-            parameter.data = parameter.data.to(dtype, memory_format=layout)
-        self.uses: Counter[torch.Size] = Counter()
-        self.fast: dict[torch.Size, Forward] = {}
-
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        with CpuKernels() if images.is_cpu and not torch.compiler.is_compiling() else nullcontext():
-            classes, masks = self.model(images).predictions[-1]
-        h, w = images.shape[2] // STRIDE, images.shape[3] // STRIDE
-        return classes.float().softmax(2)[..., :-1], masks[..., :h, :w]
-
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        shape = images.shape
-        self.uses[shape] += 1
-        if self.uses[shape] == USES and len(self.fast) < MAX_SHAPES:
-            forward = torch.compile(self.forward, dynamic=False) if self.compile else self.forward
-            self.fast[shape] = capture(forward, images) if images.is_cuda else forward
-        return self.fast.get(shape, self.forward)(images.contiguous(memory_format=torch.channels_last))
-
-
-# Logits to masks
-
-
-def boxes_of(masks: Tensor) -> Tensor:
-    """Boxes (..., 4) of boolean masks (..., H, W). An empty mask's is all zero."""
-    profiles = masks.view(torch.uint8).amax(-2), masks.view(torch.uint8).amax(-1)
-    low = [profile.argmax(-1) for profile in profiles]
-    high = [profile.shape[-1] - profile.flip(-1).argmax(-1) for profile in profiles]
-    return torch.stack(low + high, dim=-1) * profiles[0].amax(-1, keepdim=True)
-
-
-def upsample(logits: Tensor, height: int, width: int) -> Iterator[tuple[slice, slice, slice, Tensor]]:
-    """Resize logits (n, h, w) bilinearly, a piece at a time. Yields which masks, rows and columns, and their values.
-
-    Everything outside the pieces is negative. A CPU gets each mask's own box; a GPU prefers few, large pieces.
+    It indexes like a tensor's first axis, and always gives a `Found`.
     """
 
-    def matrix(pixels: int, cells: int) -> Tensor:
-        at = ((torch.arange(pixels, device=logits.device) + 0.5) * (cells / pixels) - 0.5).clamp(0, cells - 1)
-        return (1 - (at[:, None] - torch.arange(cells, device=logits.device)).abs()).relu()
-
-    def reach(low: int, high: int, pixels: int, cells: int) -> tuple[slice, slice]:
-        first, last = math.floor((low - 0.5) * pixels / cells), math.ceil((high + 0.5) * pixels / cells)
-        return slice(max(first, 0), min(last, pixels)), slice(max(low - 1, 0), high + 1)
-
-    n, h, w = logits.shape
-    down, across = matrix(height, h), matrix(width, w)
-    step = 1 if logits.is_cpu else max(2**26 // (height * width), 1)
-    boxes = boxes_of(logits > 0).tolist() if logits.is_cpu else [[0, 0, w, h]] * n
-    for i in range(0, n, step):
-        x0, y0, x1, y1 = boxes[i]
-        (rows, y), (cols, x), which = reach(y0, y1, height, h), reach(x0, x1, width, w), slice(i, i + step)
-        yield which, rows, cols, down[rows, y] @ logits[which, y, x] @ across[cols, x].T
-
-
-def mask_quality(logits: Tensor) -> Tensor:
-    """The mean probability inside each mask of (N, P, h, w) at the network's input size, (N, P)."""
-    flat = logits.flatten(0, 1)
-    quality = flat.new_zeros(len(flat))
-    for which, _, _, x in upsample(flat, STRIDE * flat.shape[1], STRIDE * flat.shape[2]):
-        inside = x.gt(0).float()
-        quality[which] = x.sigmoid_().mul_(inside).sum((1, 2)) / inside.sum((1, 2)).clamp(min=1)
-    return quality.view(logits.shape[:2])
-
-
-class Patch(NamedTuple):
-    """The part of a full-size mask that lies within its box."""
-
-    x: int
-    y: int
-    mask: np.ndarray  # bool; (0, 0) for an empty mask
-
-    @classmethod
-    def of(cls, mask: np.ndarray, x: int = 0, y: int = 0) -> Patch:
-        rows, cols = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
-        if not len(rows):
-            return cls(0, 0, mask[:0, :0])
-        return cls(x + int(cols[0]), y + int(rows[0]), mask[rows[0] : rows[-1] + 1, cols[0] : cols[-1] + 1])
-
-    @property
-    def region(self) -> tuple[slice, slice]:
-        return slice(self.y, self.y + self.mask.shape[0]), slice(self.x, self.x + self.mask.shape[1])
-
-    def rle(self, height: int, width: int) -> dict[str, Any]:
-        """COCO's compressed RLE of the full-size mask, at a cost that follows the patch's size."""
-        changes = np.diff(self.mask, axis=0, prepend=False, append=False)
-        row, col = np.divmod(np.flatnonzero(changes), max(self.mask.shape[1], 1))
-        edges, times = np.unique((self.x + col) * height + self.y + row, return_counts=True)
-        edges = edges[(times == 1) & (edges < height * width)]  # a run may go on from one column into the next
-        plain: Any = {"size": [height, width], "counts": np.diff(edges, prepend=0, append=height * width).tolist()}
-        return dict(coco.frPyObjects(plain, height, width))
-
-
-@dataclass
-class Found:
-    """An image's detections, best first. Full-size masks are made when they are asked for."""
-
-    labels: Tensor  # (N,) index into the config's classes
+    labels: Tensor  # (N,) index into config.classes
     mask_scores: Tensor  # (N, P) of each mask alone
     logits: Tensor  # (N, P, h, w) cells that tile the crop
     crop: Box
-    size: tuple[int, int]  # H, W
+    image: np.ndarray  # (H, W, 3) uint8 RGB
+    config: Config = field(default_factory=Config)
+    court: Court | None = None  # for a court model
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    def __getitem__(self, which: Any) -> Found:
+        index = torch.arange(len(self))
+        if isinstance(which, slice):
+            index = index[list(range(len(self))[which])]  # tensors have no negative steps
+        else:
+            index = index[which.cpu() if isinstance(which, Tensor) else which].reshape(-1)
+        return replace(
+            self,
+            labels=self.labels[index],
+            mask_scores=self.mask_scores[index],
+            logits=self.logits[index],
+        )
+
+    def __iter__(self) -> Iterator[Found]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        what = "pair" if self.config.parts == 2 else "instance"
+        height, width = self.size
+        scores = [f"{score:.2f}" for score in self.scores[:5].tolist()]
+        listed = ", ".join(scores + ["..."] * (len(self) > 5))
+        return f"Found({len(self)} {what}{'s' * (len(self) != 1)} in {width}x{height}: [{listed}])"
+
+    def _repr_png_(self) -> bytes:
+        """What a notebook shows."""
+        picture = self.plot()
+        picture.thumbnail((1024, 1024))
+        return images.encode_image(np.asarray(picture), ".png")
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """H, W."""
+        return self.image.shape[0], self.image.shape[1]
+
     @property
     def scores(self) -> Tensor:
-        """(N,)"""
+        """(N,) in 0..1."""
         return self.mask_scores.mean(1)
 
-    def select(self, which: Tensor) -> Found:
-        return Found(self.labels[which], self.mask_scores[which], self.logits[which], self.crop, self.size)
+    @property
+    def names(self) -> list[str]:
+        """Each detection's class."""
+        return [self.config.classes[label] for label in self.labels.tolist()]
 
     def best(self, threshold: float, limit: int) -> Found:
+        """At most `limit` detections that reach the threshold, best first."""
         order = self.scores.argsort(descending=True, stable=True)
-        return self.select(order[: min(int((self.scores >= threshold).sum()), limit)])
+        return self[order[self.scores[order] >= threshold][:limit]]
 
     def distinct(self) -> Found:
-        """Without repeats of a better detection. The method has no NMS, and a briefly trained model makes some."""
-        masks = (self.logits > 0).flatten(2).transpose(0, 1).float()  # (P, N, cells)
-        common, area = masks @ masks.mT, masks.sum(2)
-        repeats = (common > REPEAT_IOU * (area[:, None] + area[..., None] - common)).all(0)
-        return self.select(~(repeats & (self.labels[:, None] == self.labels)).triu(1).any(0))
+        """Without detections whose masks all repeat those of a better one."""
+        return self[~candidates.is_repeat(self.logits > 0, self.labels, candidates.REPEAT_IOU)]
 
-    def _pieces(self) -> Iterator[tuple[slice, slice, slice, Tensor]]:
+    def _pieces(self, whole: bool) -> Iterator[Piece]:
         x0, y0, x1, y1 = self.crop
-        return upsample(self.logits.flatten(0, 1), y1 - y0, x1 - x0)
+        return upsample(self.logits.flatten(0, 1), y1 - y0, x1 - x0, whole)
 
     @cached_property
     def masks(self) -> Tensor:
-        """(N, P, H, W) bool, a byte a pixel. For many masks of a large photo, `patches` takes far less memory."""
+        """(N, P, H, W) bool. For many masks of a large photo, `patches` needs far less memory."""
         x0, y0, x1, y1 = self.crop
         masks = self.logits.new_zeros((*self.mask_scores.shape, *self.size), dtype=torch.bool)
-        for which, rows, cols, x in self._pieces():
-            masks.flatten(0, 1)[:, y0:y1, x0:x1][which, rows, cols] = x > 0
+        in_crop = masks.flatten(0, 1)[:, y0:y1, x0:x1]
+        for piece in self._pieces(whole=not self.logits.is_cpu):
+            in_crop[piece.masks, piece.rows, piece.cols] = piece.logits > 0
         return masks
 
     @cached_property
+    def soft_masks(self) -> Tensor:
+        """(N, P, H, W) float32 probabilities, above 0.5 where `masks` is true."""
+        x0, y0, x1, y1 = self.crop
+        soft = self.logits.new_zeros((*self.mask_scores.shape, *self.size))
+        for i, logits in enumerate(self.logits):
+            logits = F.interpolate(logits[None], (y1 - y0, x1 - x0), mode="bilinear")
+            soft[i, :, y0:y1, x0:x1] = logits[0].sigmoid_()
+        return soft
+
+    @cached_property
     def boxes(self) -> Tensor:
-        """(N, P, 4)"""
+        """(N, P, 4) float32. An empty mask's is zero."""
         boxes = self.logits.new_zeros((self.mask_scores.numel(), 4))
-        for which, rows, cols, x in self._pieces():
-            box = boxes_of(x > 0)
-            corner = box.new_tensor([self.crop[0] + cols.start, self.crop[1] + rows.start] * 2)
-            boxes[which] = ((box + corner) * (box[:, 2:3] > 0)).float()
+        for piece in self._pieces(whole=not self.logits.is_cpu):
+            box = pixel_boxes(piece.logits > 0).float()
+            x = self.crop[0] + piece.cols.start
+            y = self.crop[1] + piece.rows.start
+            not_empty = box[:, 2:3] > 0
+            boxes[piece.masks] = (box + box.new_tensor([x, y, x, y])) * not_empty
         return boxes.view(*self.mask_scores.shape, 4)
 
+    @property
+    def feet(self) -> list[tuple[float, float]]:
+        """The x and y of the middle of the bottom of each object's box."""
+        return [((x0 + x1) / 2, y1) for x0, _, x1, y1 in self.boxes[:, 0].tolist()]
+
+    @property
+    def roles(self) -> list[str | None]:
+        """Each one is a "player", an "official" or a "ball"; None where no court tells."""
+        roles = [miss.named_role(name) for name in self.names]
+        if self.court and self.court.found:
+            polygon = self.court.polygon
+            roles = [miss.role_of(feet, polygon, name) for feet, name in zip(self.feet, self.names)]
+        return [None if role is None else role.name.lower() for role in roles]
+
     def patches(self) -> Iterator[list[Patch]]:
-        """The P masks of one detection at a time, on the host."""
-        stream = (
-            Patch.of(mask, self.crop[0] + cols.start, self.crop[1] + rows.start)
-            for _, rows, cols, x in self._pieces()
-            for mask in (x > 0).cpu().numpy()
-        )
-        for _ in range(len(self)):
-            yield [next(stream) for _ in range(self.logits.shape[1])]
+        """The P masks of one detection at a time, each cut to its box, on the host."""
+        patches = []
+        for piece in self._pieces(whole=False):
+            mask = (piece.logits[0] > 0).cpu().numpy()
+            x = self.crop[0] + piece.cols.start
+            y = self.crop[1] + piece.rows.start
+            patches.append(Patch.of(mask, x, y))
+            if len(patches) == self.logits.shape[1]:
+                yield patches
+                patches = []
+
+    def to_coco(self, image_id: int | str = 1) -> list[dict[str, Any]]:
+        """A COCO record for each mask. A pair's two share their `association`."""
+        scores = self.scores.tolist()
+        labels = self.labels.tolist()
+        extras: list[dict] = [{} for _ in scores]
+        if self.config.parts == 2:
+            extras = [{"association": i + 1} for i in range(len(self))]
+        elif self.court:
+            extras = [{"foot": list(xy), "role": role} for xy, role in zip(self.feet, self.roles)]
+        records = []
+        for patches, score, label, extra in zip(self.patches(), scores, labels, extras):
+            ids = (1, 2) if len(patches) == 2 else (self.config.category_ids[label],)
+            for patch, category in zip(patches, ids):
+                rle = patch.rle(*self.size)
+                records.append(coco_record(image_id, category, rle, score=round(score, 5), **extra))
+        return records
+
+    def overlay(self) -> np.ndarray:
+        """The image (H, W, 3) with a colour for each detection, and arrows to the shadows."""
+        captions = [f"{score:.2f}" for score in self.scores.tolist()]
+        if len(self.config.classes) > 1:
+            captions = [f"{name} {score}" for name, score in zip(self.names, captions)]
+        return draw.overlay(self.image, self.patches(), captions)
+
+    def plot(self) -> Image.Image:
+        """That overlay as a picture to show or save."""
+        return Image.fromarray(self.overlay())
 
 
-# Views: windows, flips, sizes and models
+class Pass(NamedTuple):
+    """One model's look at the image."""
 
+    network: Network
+    size: tuple[int, int]  # of its input, in whole cells so that they map back exactly
+    flip: bool
 
-class Candidates(NamedTuple):
-    probabilities: Tensor  # (N,) of the class
-    labels: Tensor  # (N,)
-    logits: Tensor  # (N, P, h, w)
-
-
-def input_grid(config: Config, size: Sequence[int], part: Sequence[int] = (), zoom: float = 1) -> tuple[int, int]:
-    """The cells that an image of `size` (H, W), or a `part` of it, is resized to. Whole cells map back exactly."""
-    zoom *= min(config.size / min(size), config.max_size / max(size))
-    rows, cols = (max(round(length * zoom / STRIDE), 1) for length in part or size)
-    return rows, cols
-
-
-def best_candidates(probabilities: Tensor, logits: Tensor, floor: float, limit: int) -> Candidates:
-    """The likeliest (query, class) pairs of probabilities (Q, C). No score exceeds its probability, so cut early."""
-    values, index = probabilities.flatten().topk(min(limit, probabilities.numel()))
-    n, classes = int((values >= floor).sum()), probabilities.shape[1]
-    return Candidates(values[:n], index[:n] % classes, logits[index[:n] // classes].float())
-
-
-def tile(cells: int, window: int) -> list[tuple[slice, Tensor]]:
-    """Windows along one axis that overlap by at least half, each with its share (cells,) of the say at each cell."""
-    window = min(window or cells, cells)
-    starts = np.linspace(0, cells - window, math.ceil(2 * (cells - window) / window) + 1).round().astype(int).tolist()
-    say = (window / 2 - (torch.arange(cells) + 0.5 - torch.tensor(starts)[:, None] - window / 2).abs()).relu()
-    return [(slice(start, start + window), share) for start, share in zip(starts, say / say.sum(0))]
-
-
-def fuse(views: list[Candidates], say: Tensor) -> Candidates:
-    """One detection for each thing that several views saw. `say` (views, h, w) adds up to 1 at each cell.
-
-    A fused detection is the views' vote, in which a view that covers the mask and found nothing there votes zero.
-    """
-    probabilities, labels, logits = (torch.cat(part) for part in zip(*views))
-    view = torch.cat([torch.full_like(candidates.labels, v) for v, candidates in enumerate(views)])
-    masks, sees = logits > 0, say > 0
-    free = masks.flatten(2).any(2).all(1)
-
-    def share(mask: Tensor) -> Tensor:
-        return say[:, mask.any(0)].mean(1).nan_to_num()  # (views,)
-
-    def agreeing(mask: Tensor, seen: Tensor, label: Tensor) -> Tensor:
-        """The free candidates that match a mask. A window cuts masks off, so compare only what both sides saw."""
-        x0, y0, x1, y1 = boxes_of(mask.any(0)).tolist()
-        near = (free & (labels == label) & masks[..., y0:y1, x0:x1].flatten(1).any(1)).nonzero()[:, 0]
-        theirs, ours = masks[near] & seen, mask & sees[view[near], None]  # (near, P, h, w)
-        common = (theirs & ours).count_nonzero((2, 3))
-        iou = common / (theirs | ours).count_nonzero((2, 3)).clamp(min=1)
-        substantial = 3 * common.sum(1) >= masks[near].count_nonzero((1, 2, 3))  # a few cells agree by chance
-        return near[(iou.amin(1) > FUSE_IOU) & substantial]
-
-    central = [float(p * share(mask)[v]) for p, mask, v in zip(probabilities, masks, view)]
-    fused = []
-    for seed in np.argsort(central)[::-1].tolist():
-        if not free[seed]:
-            continue
-        voters, mean, seen = {int(view[seed]): seed}, logits[seed], sees[view[seed]]
-        while len(same := agreeing(mean > 0, seen, labels[seed])):  # the mask grows from window to window
-            free[same] = False
-            for v, candidate in zip(view[same].tolist(), same.tolist()):
-                voters.setdefault(v, candidate)  # a view's likeliest comes first
-            members = list(voters.values())
-            weight = (say[view[members]] * probabilities[members, None, None])[:, None]  # (members, 1, h, w)
-            seen = weight.sum(0) > 0
-            mean = torch.where(seen, (weight * logits[members]).sum(0) / weight.sum(0), OUTSIDE)
-        fused.append((share(mean > 0)[list(voters)] @ probabilities[list(voters.values())], labels[seed], mean))
-    if not fused:
-        return Candidates(probabilities[:0], labels[:0], logits[:0])
-    return Candidates(*(torch.stack(part) for part in zip(*fused)))
+    @property
+    def window(self) -> int:
+        """The side of its windows, or 0 for the whole input at once."""
+        config = self.network.config
+        if config.plus and self.size[0] * self.size[1] > ONE_PASS:
+            return LARGE_WINDOW
+        return config.window if max(self.size) > config.window else 0
 
 
 class Predictor:
-    """RGB images to detections, at the size and in the windows that each model was trained at.
+    """Finds pairs or instances in an image. Several models or checkpoints are an ensemble.
 
-    Several models are an ensemble. `flip` and `scales` add test-time views. `size` replaces the short edge.
+    threshold     the lowest score to keep
+    limit         the most detections in an image
+    size          a short edge in place of the one that the model was trained at
+    flip, scales  test-time augmentation
+    keep_repeats  by default true for d1 to d3, as the paper has no NMS, and false for `plus`
+    court         whether a court model looks at the court's region alone (MISS, Section 3.5)
     """
 
     def __init__(
         self,
-        *models: FIS,
+        *models: FIS | str | Path,
         threshold: float = 0.5,
         limit: int = DETECTIONS,
         size: int | None = None,
         flip: bool = False,
         scales: Sequence[float] = (1.0,),
+        keep_repeats: bool | None = None,
+        court: bool = True,
         device: str = "auto",
         precision: str = "auto",
         compile: bool = False,
     ) -> None:
-        if len({(model.config.paths, model.config.classes) for model in models}) != 1:
-            raise ValueError("a Predictor needs one model, or several with the same task and classes")
-        self.config, self.device = models[0].config, pick_device(device)
-        self.networks = [Network(model, self.device, pick_dtype(precision, self.device), compile) for model in models]
-        self.threshold, self.limit, self.size = threshold, limit, size
-        self.scales, self.flips = scales, [False, True] if flip else [False]
+        self.device = pick_device(device)
+        dtype = pick_dtype(precision, self.device)
+        loaded = (FIS.load(m) if isinstance(m, str | Path) else m for m in models)
+        self.networks = [Network(model, self.device, dtype, compile) for model in loaded]
+        if len({(each.config.parts, each.config.classes) for each in self.networks}) != 1:
+            raise ValueError("give one model, or several with the same task and classes")
+        self.config = self.networks[0].config
+        self.threshold = threshold
+        self.limit = limit
+        self.size = size
+        self.flips = [False, True] if flip else [False]
+        self.scales = scales
+        self.keep_repeats = keep_repeats
+        self.uses_court = court and self.config.crop
+        self.should_warn = self.config.generated
 
     @torch.no_grad()
-    def __call__(self, rgb: np.ndarray, crop: Box | None = None) -> Found:
-        """Detect in rgb (H, W, 3) uint8, or in its `crop` alone. Results are in the whole image's coordinates."""
-        rgb = np.asarray(rgb)
-        if rgb.dtype != np.uint8 or rgb.ndim != 3 or rgb.shape[2] != 3 or not rgb.size:
-            raise ValueError(f"expected an RGB image of shape (H, W, 3) and type uint8, not {rgb.shape} {rgb.dtype}")
+    def __call__(self, source: Source, crop: Box | None = None) -> Found:
+        """Detect in a file, a PIL image, an RGB array (H, W, 3) or a tensor (3, H, W).
+
+        `crop` takes the place of a court's. Results are in the whole image's coordinates.
+        """
+        rgb = to_rgb(source)
+        if self.should_warn and not images.is_generated(source):
+            self.should_warn = False
+            warnings.warn(images.GENERATED_WARNING, stacklevel=3)
         height, width = rgb.shape[:2]
-        x0, y0, x1, y1 = crop = crop or (0, 0, width, height)
+        court = detect_court(rgb) if self.uses_court and not crop else None
+        crop = court.crop if court else crop or (0, 0, width, height)
+        x0, y0, x1, y1 = crop
         if not (0 <= x0 < x1 <= width and 0 <= y0 < y1 <= height):
             raise ValueError(f"the crop {crop} does not lie within the {width}x{height} image")
-        image = torch.from_numpy(np.require(rgb[y0:y1, x0:x1], requirements=["C", "W"])).to(self.device)
 
+        region = np.require(rgb[y0:y1, x0:x1], requirements=["C", "W"])
+        image = torch.from_numpy(region).to(self.device)[None].permute(0, 3, 1, 2)
+        passes = self.passes((height, width), region.shape[:2])
+        if len(passes) == 1 and not passes[0].window:
+            detected = self.detect(image, passes[0])
+        else:
+            detected = self.detect_in_views(image, passes)
+
+        scores = candidates.mask_scores(detected, self.config)
+        found = Found(detected.labels, scores, detected.logits, crop, rgb, self.config, court)
+        found = found.best(self.threshold, max(self.limit, DETECTIONS))
+        if court:
+            found = weigh_by_floor(found, court)
+        return found.best(self.threshold, self.limit)
+
+    def passes(self, size: Sequence[int], region: Sequence[int]) -> list[Pass]:
+        """Each model at each scale and flip, for a region of an image of `size` (H, W)."""
         passes = []
         for network, scale, flip in product(self.networks, self.scales, self.flips):
-            zoom = scale * (self.size or network.config.size) / network.config.size
-            passes.append((network, input_grid(network.config, (height, width), (y1 - y0, x1 - x0), zoom), flip))
-        probabilities, labels, logits = self.detect(image[None].permute(0, 3, 1, 2), passes)
+            config = network.config
+            zoom = scale * (self.size or config.size) / config.size
+            edges = zoom * config.size, zoom * config.max_size
+            passes.append(Pass(network, scaled_size(size, *edges, region, unit=STRIDE), flip))
+        return passes
 
-        mask_scores = probabilities[:, None] * mask_quality(logits)
-        return Found(labels, mask_scores, logits, crop, (height, width)).best(self.threshold, self.limit)
+    def drops_repeats(self, network: Network) -> bool:
+        return network.config.plus if self.keep_repeats is None else not self.keep_repeats
 
-    def detect(self, image: Tensor, passes: list[tuple[Network, tuple[int, int], bool]]) -> Candidates:
-        """Run each (network, grid of cells, flip) on image (1, 3, H, W), and fuse the views on the finest grid."""
-        canvas = max(grid for _, grid, _ in passes)
-        views, says = [], []
-        for network, grid, flip in passes:
-            pixels = resize(image, (STRIDE * grid[0], STRIDE * grid[1]))
-            window = network.config.window // STRIDE
-            if len(passes) == 1 and (not window or max(grid) <= window):
-                probabilities, logits = network(pixels)
-                return best_candidates(probabilities[0], logits[0], self.threshold, self.limit)
+    def detect(self, image: Tensor, only: Pass) -> Candidates:
+        """One pass over the whole image (1, 3, H, W)."""
+        outputs = only.network(candidates.resize_image(image, only.size))
+        drop = self.drops_repeats(only.network)
+        return candidates.read_candidates(outputs, 0, only.size, self.threshold, drop)
 
-            cells = (pixels.flip(3) if flip else pixels).unflatten(3, (-1, STRIDE)).unflatten(2, (-1, STRIDE))
-            windows = list(product(tile(grid[0], window), tile(grid[1], window)))
-            crops = torch.cat([cells[:, :, y, :, x].flatten(4).flatten(2, 3) for (y, _), (x, _) in windows])
-            outputs = (output for batch in crops.split(WINDOWS_AT_ONCE) for output in zip(*network(batch)))
-            for ((y, y_say), (x, x_say)), output in zip(windows, outputs):
-                probabilities, labels, logits = best_candidates(*output, floor=FUSE_FLOOR, limit=self.limit)
-                logits = F.pad(logits, (x.start, grid[1] - x.stop, y.start, grid[0] - y.stop), value=OUTSIDE)
-                say = y_say.outer(x_say)[None, None].to(self.device) / len(passes)
-                logits, say = (resize(t.flip(3) if flip else t, canvas) for t in (logits, say))
-                views.append(Candidates(probabilities, labels, logits))
-                says.append(say[0, 0])
-        return fuse(views, torch.stack(says))
+    def detect_in_views(self, image: Tensor, passes: list[Pass]) -> Candidates:
+        """Every window of every pass over the image (1, 3, H, W), fused by their vote."""
+        stride = 2 if self.config.plus else STRIDE
+        height, width = max(each.size for each in passes)
+        ballot = fusion.Ballot((height // stride, width // stride))
+        for each in passes:
+            for detected, window, weight in self.windows(image, each):
+                ballot.add(detected, window, weight / len(passes), each.flip)
+        return Candidates(*(tensor.to(self.device) for tensor in ballot.fused(self.config.parts)))
+
+    def windows(self, image: Tensor, each: Pass) -> Iterator[tuple[Candidates, Any, Tensor]]:
+        """A pass's windows: what each found, its rows and columns of cells, and its weight."""
+        pixels = candidates.resize_image(image, each.size)[0]
+        pixels = pixels.flip(2) if each.flip else pixels
+        cells = pixels.unflatten(2, (-1, STRIDE)).unflatten(1, (-1, STRIDE))  # (3, h, 8, w, 8)
+        down, across = (fusion.tile(side // STRIDE, each.window // STRIDE) for side in each.size)
+        tiles = list(product(down, across))
+        drop = self.drops_repeats(each.network)
+        for start in range(0, len(tiles), WINDOWS_AT_ONCE):
+            batch = tiles[start : start + WINDOWS_AT_ONCE]
+            crops = torch.stack([cells[:, rows, :, cols] for (rows, _), (cols, _) in batch])
+            crops = crops.flatten(4).flatten(2, 3)  # (windows, 3, side, side)
+            outputs = each.network(crops)
+            for i, ((rows, row_weight), (cols, col_weight)) in enumerate(batch):
+                size = crops.shape[2:]
+                detected = candidates.read_candidates(outputs, i, size, fusion.VOTING_FLOOR, drop)
+                yield detected, (rows, cols), row_weight.outer(col_weight)
 
 
-def resize(x: Tensor, size: tuple[int, int]) -> Tensor:
-    """Resize (n, c, h, w) as Pillow does in training. The CPU's quickest kernel is for bytes; a GPU has none."""
-    x = x if x.is_cpu else x.float()
-    return x if x.shape[2:] == size else F.interpolate(x, size, mode="bilinear", antialias=True)
+def weigh_by_floor(found: Found, court: Court) -> Found:
+    """Lower the scores of people who stand off the floor. A ball may fly anywhere."""
+    if not found.config.plus:
+        found = replace(found, logits=floor.largest_pieces(found.logits))
+    weights = [
+        1 if role == "ball" else floor.trust(feet, court, found.size)
+        for feet, role in zip(found.feet, found.roles)
+    ]
+    weight = found.mask_scores.new_tensor(weights)[:, None]
+    return replace(found, mask_scores=found.mask_scores * weight)
+
+
+def to_rgb(source: Source) -> np.ndarray:
+    """Any of the forms that `Predictor` takes, as (H, W, 3) uint8."""
+    if isinstance(source, str | Path):
+        return images.read_image(source)
+    if isinstance(source, Image.Image):
+        return images.as_shown(source)
+    if isinstance(source, Tensor):
+        source = source.detach().cpu()
+        if source.is_floating_point() and bool(((source >= 0) & (source <= 1)).all()):
+            source = (255 * source.float()).round().byte()
+        if source.ndim == 3 and len(source) == 3:
+            source = source.permute(1, 2, 0).contiguous()
+    rgb = np.asarray(source)
+    if rgb.dtype != np.uint8 or rgb.ndim != 3 or rgb.shape[2] != 3 or not rgb.size:
+        raise ValueError(
+            "expected an RGB image: a path, a PIL image, a uint8 array (H, W, 3), or a tensor "
+            f"(3, H, W) of uint8 or of floats in 0..1; not {rgb.dtype} of shape {rgb.shape}"
+        )
+    return rgb

@@ -1,7 +1,8 @@
-"""The MISS pipeline as plain functions on arrays, for any segmenter: roles, style, paste, GridMask, weight soup.
+"""MISS's augmentation for any segmenter: `augment` is Fig. 2, and its parts follow in order.
 
-An image is (H, W, 3) uint8 RGB and its masks are (N, H, W) bool. A floor is a convex polygon (K, 2) of x, y in the
-image's pixels; it may reach beyond the image, so a window of a frame works as well as the frame. No input is changed.
+An image is (H, W, 3) uint8 RGB, and its masks are (N, H, W) bool. A floor is a convex polygon
+(K, 2) of x and y in the image's pixels, as `court.detect_court` finds it (Section 3.1). It may
+reach beyond the image, so a window of a frame works as well as the frame. No input is changed.
 """
 
 from __future__ import annotations
@@ -19,13 +20,71 @@ if TYPE_CHECKING:
 
     Weights = dict[str, Tensor]
 
-BAND = 0.2  # the share of the floor's area, along its edge, where referees and coaches stand
+BAND = 0.2  # Section 3.2: the share of the floor, along its edge, where the officials stand
+GROWTH = 0.5  # how much taller people look at a floor's near edge, for a usual camera
+
+
+def augment(
+    image: np.ndarray,
+    masks: np.ndarray,
+    labels: np.ndarray,
+    floor: np.ndarray,
+    donors: Sequence[Cutout],
+    rng: np.random.Generator,
+    *,
+    roles: Sequence[Role] | None = None,
+    copies: int = 14,
+    zoom: float = 1.0,
+    growth: float = GROWTH,
+    style: bool = True,
+    anywhere: bool = False,
+    gridmask: bool = False,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """One training sample: the new image (H, W, 3), masks (N', H, W) and labels (N',).
+
+    donors    instances of any frames, from `cut_out`; up to `copies` of them are pasted
+    roles     of the masks; give them if there are balls, or if a window cuts off feet
+    zoom      the image's scale, relative to the donors' frames
+    growth    see `fit_growth`
+    anywhere  ignore the floor when pasting: the "simple copy-paste" of Table 1
+    """
+    # Section 3.2: who is who, from where they stand.
+    if roles is None:
+        roles = [role_of(feet(mask), floor) for mask in masks]
+
+    # Section 3.3: a new look that suits the role, for half of them.
+    for mask, role in zip(masks, roles):
+        if style and rng.random() < 0.5:
+            image = restyle(image, mask, role, rng)
+
+    # Section 3.4: more people and balls, each where its role is found.
+    placed = []
+    for _ in range(rng.integers(copies + 1) if donors else 0):
+        donor = donors[int(rng.integers(len(donors)))]
+        if rng.random() < 0.5:
+            donor = donor.mirrored()
+        if style:
+            donor = donor._replace(image=restyle(donor.image, donor.mask, donor.role, rng))
+        if anywhere:
+            spot: Placed | None = place_anywhere(donor, image.shape, rng)
+        else:
+            spot = place(donor, image.shape, floor, rng, growth)
+        if spot:
+            placed.append(spot._replace(scale=spot.scale * zoom))
+    image, masks, labels = paste(image, masks, labels, placed, on_top=anywhere)
+
+    # Section 4.2
+    if gridmask and rng.random() < 0.5:
+        image = grid_mask(image, rng)
+    return image, masks, labels
 
 
 # Section 3.2: roles
 
 
 class Role(IntEnum):
+    """The paper's identities, or sub-classes."""
+
     PLAYER = 0
     OFFICIAL = 1  # referee or coach
     BALL = 2
@@ -39,55 +98,75 @@ ROLE_NAMES = {
 
 
 def core(floor: np.ndarray) -> np.ndarray:
-    """The floor without its band: the same outline, shrunk about its centroid."""
+    """The floor (K, 2) without its band: the same outline, shrunk about its centroid."""
     moments = cv2.moments(floor.astype(np.float32))
     centre = np.array([moments["m10"], moments["m01"]]) / moments["m00"]
     return centre + (floor - centre) * np.sqrt(1 - BAND)
 
 
 def within(polygon: np.ndarray, point: Sequence[float], margin: float = 0) -> bool:
-    return cv2.pointPolygonTest(polygon.astype(np.float32), (float(point[0]), float(point[1])), True) >= margin
+    """Whether the point x, y lies in the polygon (K, 2), at least `margin` from its edge."""
+    x, y = map(float, point)
+    return cv2.pointPolygonTest(polygon.astype(np.float32), (x, y), True) >= margin
 
 
 def feet(mask: np.ndarray) -> tuple[float, float]:
-    """The middle of the bottom of the mask's box."""
-    x, y, w, h = cv2.boundingRect(mask.astype(np.uint8))
-    return x + w / 2, y + h
+    """The x and y of the middle of the bottom of the box of a mask (H, W)."""
+    x, y, width, height = cv2.boundingRect(mask.astype(np.uint8))
+    return x + width / 2, y + height
 
 
 def named_role(category: str) -> Role | None:
+    """The role in a category's name, such as "head_coach". "human" has none."""
     words = re.findall("[a-z]+", category.lower())
-    return next((role for role, names in ROLE_NAMES.items() if any(re.fullmatch(names, w) for w in words)), None)
+    for role, pattern in ROLE_NAMES.items():
+        if any(re.fullmatch(pattern, word) for word in words):
+            return role
+    return None
 
 
 def role_of(position: Sequence[float], floor: np.ndarray, category: str = "") -> Role:
-    """The role that the category names, or else the one that goes with standing at `position`."""
-    if (role := named_role(category)) is not None:
-        return role
+    """The role that the category names, or else the one that goes with standing at x, y."""
+    named = named_role(category)
+    if named is not None:
+        return named
     return Role.PLAYER if within(core(floor), position) else Role.OFFICIAL
 
 
-# Section 3.3: identity-based style
+# Section 3.3: identity-based style transformation
 
 
-def restyle(image: np.ndarray, mask: np.ndarray, role: Role, rng: np.random.Generator) -> np.ndarray:
-    """Inside the mask alone: RGB curves and hue for a player, brightness and salt-and-pepper for the others."""
-    image, pixels = image.copy(), image[mask][None]  # (1, area, 3)
-    if not pixels.size:
-        return image
-    if role == Role.PLAYER:
-        knots = np.array([0, 64, 128, 192, 255])
-        heights = knots + rng.normal(0, 20, (5,)) + rng.normal(0, 12, (3, 5))  # tone, then each channel's own
-        curves = np.stack([np.interp(np.arange(256), knots, np.sort(y).clip(0, 255)) for y in heights], axis=1)
-        hsv = cv2.cvtColor(cv2.LUT(pixels, curves[:, None].astype(np.uint8)), cv2.COLOR_RGB2HSV_FULL)
-        hsv[..., 0] += rng.integers(256, dtype=np.uint8)  # wraps round the colour circle
-        pixels = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)
-    else:
-        pixels = (pixels * rng.uniform(0.6, 1.4)).clip(0, 255)
-        noisy = rng.random(pixels.shape[:2]) < rng.uniform(0, 0.03)
-        pixels[noisy] = 255 * rng.integers(2, size=(noisy.sum(), 1))
-    image[mask] = pixels[0]
+def restyle(
+    image: np.ndarray, mask: np.ndarray, role: Role, rng: np.random.Generator
+) -> np.ndarray:
+    """The image (H, W, 3) with a new look inside the mask (H, W) alone."""
+    image = image.copy()
+    if mask.any():
+        transform = distort_colours if role == Role.PLAYER else add_noise
+        image[mask] = transform(image[mask], rng)
     return image
+
+
+def distort_colours(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """For players: random RGB curves and another hue on pixels (n, 3), as if in another team."""
+    knots = np.array([0, 64, 128, 192, 255])
+    tone = knots + rng.normal(0, 20, 5)  # the part of the curve that all channels share
+    curved = np.empty_like(pixels)
+    for channel in range(3):
+        heights = np.sort(tone + rng.normal(0, 12, 5)).clip(0, 255)
+        curve = np.interp(np.arange(256), knots, heights)
+        curved[:, channel] = curve[pixels[:, channel]]
+    hsv = cv2.cvtColor(curved[None], cv2.COLOR_RGB2HSV_FULL)
+    hsv[..., 0] += rng.integers(256, dtype=np.uint8)  # wraps round the colour circle
+    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)[0]
+
+
+def add_noise(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """For officials and balls: another brightness, and salt and pepper, on pixels (n, 3)."""
+    pixels = (pixels * rng.uniform(0.6, 1.4)).clip(0, 255)
+    noisy = rng.random(len(pixels)) < rng.uniform(0, 0.03)
+    pixels[noisy] = 255 * rng.integers(2, size=(noisy.sum(), 1))
+    return pixels
 
 
 # Section 3.4: location-based copy-paste
@@ -102,108 +181,159 @@ class Cutout(NamedTuple):
     role: Role
     depth: float  # where it stood
 
+    def mirrored(self) -> Cutout:
+        return self._replace(image=self.image[:, ::-1], mask=self.mask[:, ::-1])
+
+
+class Placed(NamedTuple):
+    """Where a cutout goes, and how large."""
+
+    cutout: Cutout
+    feet: tuple[float, float]  # x, y
+    scale: float
+
 
 def depth(y: float, floor: np.ndarray) -> float:
-    """0 at the far edge of the floor, 1 at the near one."""
-    return float(np.clip((y - floor[:, 1].min()) / np.ptp(floor[:, 1]), 0, 1))
+    """0 for a row at the far edge of the floor, 1 at the near one."""
+    far = floor[:, 1].min()
+    near = floor[:, 1].max()
+    return float(np.clip((y - far) / (near - far), 0, 1))
 
 
-def cut_out(image: np.ndarray, mask: np.ndarray, label: int, role: Role, floor: np.ndarray) -> Cutout:
-    x, y, w, h = cv2.boundingRect(mask.astype(np.uint8))
-    return Cutout(
-        image[y : y + h, x : x + w].copy(), mask[y : y + h, x : x + w].copy(), label, role, depth(y + h, floor)
-    )
+def cut_out(
+    image: np.ndarray, mask: np.ndarray, label: int, role: Role, floor: np.ndarray
+) -> Cutout:
+    """The instance under a mask (H, W), as a donor for pasting."""
+    x, y, width, height = cv2.boundingRect(mask.astype(np.uint8))
+    box = np.s_[y : y + height, x : x + width]
+    return Cutout(image[box].copy(), mask[box].copy(), label, role, depth(y + height, floor))
 
 
 def in_one_piece(mask: np.ndarray) -> bool:
-    """Someone who is cut up by the people in front would look torn, or float, anywhere else."""
-    areas = cv2.connectedComponentsWithStats(mask.astype(np.uint8))[2][1:, cv2.CC_STAT_AREA]
+    """Someone who is cut up by the people in front would look torn anywhere else."""
+    _, _, statistics, _ = cv2.connectedComponentsWithStats(mask.astype(np.uint8))
+    areas = statistics[1:, cv2.CC_STAT_AREA]  # without the background
     return bool(len(areas) and areas.max() >= 0.95 * areas.sum())
 
 
 def fit_growth(cutouts: Sequence[Cutout]) -> float:
-    """How much taller people are at the near edge than at the far one: height = far height * (1 + growth * depth)."""
-    people = np.array([(c.depth, len(c.mask)) for c in cutouts if c.role != Role.BALL]).reshape(-1, 2)
-    if len(people) < 10 or people[:, 0].std() < 0.05:
-        return 0.5  # too few to tell: a usual camera's
-    slope, far = np.polyfit(people[:, 0], people[:, 1], 1)
-    return float(np.clip(slope / max(far, 1), 0, 2))
-
-
-class Placed(NamedTuple):
-    cutout: Cutout
-    feet: tuple[float, float]
-    scale: float
+    """Perspective, from the labels: height = height at the far edge * (1 + growth * depth)."""
+    people = [cutout for cutout in cutouts if cutout.role != Role.BALL]
+    depths = [person.depth for person in people]
+    heights = [len(person.mask) for person in people]
+    if len(people) < 10 or np.std(depths) < 0.05:  # too few to tell
+        return GROWTH
+    slope, far_height = np.polyfit(depths, heights, 1)
+    return float(np.clip(slope / max(far_height, 1), 0, 2))
 
 
 def place(
-    cutout: Cutout, shape: tuple[int, ...], floor: np.ndarray, rng: np.random.Generator, growth: float = 0.5
+    cutout: Cutout,
+    shape: tuple[int, ...],
+    floor: np.ndarray,
+    rng: np.random.Generator,
+    growth: float = GROWTH,
 ) -> Placed | None:
-    """A random spot in the cutout's role's region that shows in an image of `shape`, or None if none turns up."""
-    inner, height = core(floor), len(cutout.mask)
-    for x, y in rng.uniform((0, 0.2 * height), (shape[1], shape[0] + 0.5 * height), (30, 2)):
-        in_region = cutout.role == Role.BALL or within(inner, (x, y)) == (cutout.role == Role.PLAYER)
-        if in_region and within(floor, (x, y), margin=0.08 * height):  # the farther foot is on the floor too
-            return Placed(cutout, (x, y), (1 + growth * depth(y, floor)) / (1 + growth * cutout.depth))
+    """A random spot in the role's region that shows in an image of `shape`, if one turns up."""
+    inner = core(floor)
+    height = len(cutout.mask)
+    low = 0, 0.2 * height
+    high = shape[1], shape[0] + 0.5 * height  # feet may lie below the image
+    for x, y in rng.uniform(low, high, (30, 2)):
+        on_floor = within(floor, (x, y), margin=0.08 * height)  # with the farther foot too
+        role_there = Role.PLAYER if within(inner, (x, y)) else Role.OFFICIAL
+        if on_floor and cutout.role in (role_there, Role.BALL):
+            scale = (1 + growth * depth(y, floor)) / (1 + growth * cutout.depth)
+            return Placed(cutout, (x, y), scale)
     return None
 
 
-def paste(
-    image: np.ndarray, masks: np.ndarray, labels: np.ndarray, placed: Sequence[Placed], on_top: bool = False
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Draw from far to near, so that the nearer covers the farther; `on_top` ignores depth, as simple copy-paste does.
+def place_anywhere(cutout: Cutout, shape: tuple[int, ...], rng: np.random.Generator) -> Placed:
+    """A spot that takes no notice of the court, with the cutout's middle in the image."""
+    x = rng.uniform(0, shape[1])
+    y = rng.uniform(0, shape[0]) + len(cutout.mask) / 2
+    return Placed(cutout, (x, y), 1.0)
 
-    Returns the image, the trimmed masks and the labels, without the instances that are wholly hidden.
+
+def paste(
+    image: np.ndarray,
+    masks: np.ndarray,
+    labels: np.ndarray,
+    placed: Sequence[Placed],
+    on_top: bool = False,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Draw from far to near, so that the nearer covers the farther; `on_top` covers all.
+
+    Returns the image, the trimmed masks and the labels, without what is wholly hidden.
     """
     image = image.copy()
-    owner = np.full(image.shape[:2], -1, np.int16)
-    nearness = np.full(image.shape[:2], -np.inf, np.float32)
+    owner = np.full(image.shape[:2], -1, np.int16)  # the instance that each pixel shows
+    nearness = np.full(image.shape[:2], -np.inf, np.float32)  # the row where that one stands
     for i, mask in enumerate(masks):
-        owner[mask], nearness[mask] = i, -np.inf if on_top else feet(mask)[1]
+        owner[mask] = i
+        if not on_top:
+            nearness[mask] = feet(mask)[1]
+
     all_labels = labels.tolist()
-    for cutout, (x, y), scale in sorted(placed, key=lambda p: p.feet[1]):
-        h, w = (max(round(length * scale), 1) for length in cutout.mask.shape)
-        top, left = round(y) - h, round(x - w / 2)
-        rows, cols = np.nonzero(cv2.resize(cutout.mask.astype(np.uint8), (w, h)))
-        inside = (rows >= -top) & (rows < image.shape[0] - top) & (cols >= -left) & (cols < image.shape[1] - left)
-        rows, cols = rows[inside], cols[inside]
-        shown = nearness[top + rows, left + cols] < y
-        rows, cols = rows[shown], cols[shown]
-        image[top + rows, left + cols] = cv2.resize(cutout.image, (w, h))[rows, cols]
-        owner[top + rows, left + cols] = len(all_labels)
-        all_labels.append(cutout.label)
+    for spot in sorted(placed, key=lambda spot: spot.feet[1]):
+        rows, cols, colours = pixels_of(spot, image.shape)
+        shown = nearness[rows, cols] < spot.feet[1]
+        image[rows[shown], cols[shown]] = colours[shown]
+        owner[rows[shown], cols[shown]] = len(all_labels)
+        all_labels.append(spot.cutout.label)
+
     masks = owner == np.arange(len(all_labels))[:, None, None]
-    keep = masks.any((1, 2))
-    return image, masks[keep], np.array(all_labels, int)[keep]
+    visible = masks.any((1, 2))
+    return image, masks[visible], np.array(all_labels, int)[visible]
 
 
-# Section 4.2: GridMask and weight soup
+def pixels_of(spot: Placed, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows (n,), columns (n,) and colours (n, 3) of a placed cutout within an image."""
+    height, width = (max(round(length * spot.scale), 1) for length in spot.cutout.mask.shape)
+    mask = cv2.resize(spot.cutout.mask.astype(np.uint8), (width, height))
+    rows, cols = np.nonzero(mask)
+    colours = cv2.resize(spot.cutout.image, (width, height))[rows, cols]
+    x, y = spot.feet
+    rows = rows + round(y) - height
+    cols = cols + round(x - width / 2)
+    inside = (rows >= 0) & (rows < shape[0]) & (cols >= 0) & (cols < shape[1])
+    return rows[inside], cols[inside], colours[inside]
+
+
+# Section 4.2: GridMask and model soup
 
 
 def grid_mask(image: np.ndarray, rng: np.random.Generator, ratio: float = 0.5) -> np.ndarray:
-    """Black out a regular grid of squares whose side is up to `ratio` of their spacing. Labels stay as they are."""
+    """Black out a grid of squares whose side is up to `ratio` of their spacing. Labels stay."""
     spacing = max(min(image.shape[:2]) * rng.uniform(0.1, 0.3), 2)
-    side = spacing * rng.uniform(ratio / 3, ratio)
-    rows, cols = ((np.arange(length) + rng.uniform(0, spacing)) % spacing < side for length in image.shape[:2])
-    return image * ~(rows[:, None] & cols)[..., None]
+    side = spacing * rng.uniform(ratio / 3, ratio)  # the "variable intensity"
+    rows = (np.arange(image.shape[0]) + rng.uniform(0, spacing)) % spacing < side
+    cols = (np.arange(image.shape[1]) + rng.uniform(0, spacing)) % spacing < side
+    hidden = rows[:, None] & cols
+    return image * ~hidden[..., None]
 
 
 def uniform_soup(ingredients: Sequence[Weights]) -> Weights:
     """The mean of state dicts that were fine-tuned from one start."""
-    shapes = [{name: tensor.shape for name, tensor in weights.items()} for weights in ingredients]
+    shapes = [{name: tensor.shape for name, tensor in each.items()} for each in ingredients]
     if not shapes or any(other != shapes[0] for other in shapes):
         raise ValueError("a soup needs one or more checkpoints of the same architecture")
-    return {
-        name: (sum((weights[name] for weights in ingredients[1:]), first) / len(ingredients)).to(first.dtype)
-        for name, first in ingredients[0].items()
-    }
+    soup = {}
+    for name, first in ingredients[0].items():
+        total = sum((weights[name] for weights in ingredients[1:]), first)
+        soup[name] = (total / len(ingredients)).to(first.dtype)
+    return soup
 
 
 def greedy_soup(ingredients: Sequence[Weights], rate: Callable[[Weights], float]) -> Weights:
-    """Start from the best ingredient, and add each of the next best unless the soup then rates lower."""
-    ranked = sorted(((rate(weights), weights) for weights in ingredients), key=lambda pair: -pair[0])
-    best, kept = ranked[0][0], [ranked[0][1]]
-    for _, weights in ranked[1:]:
-        if (rating := rate(uniform_soup([*kept, weights]))) >= best:
-            best, kept = rating, [*kept, weights]
+    """Start from the best ingredient, and add each next best unless the soup then rates lower."""
+    ratings = [rate(weights) for weights in ingredients]
+    first, *others = np.argsort(np.negative(ratings), kind="stable")
+    kept = [ingredients[first]]
+    best = ratings[first]
+    for i in others:
+        rating = rate(uniform_soup([*kept, ingredients[i]]))
+        if rating >= best:
+            kept.append(ingredients[i])
+            best = rating
     return uniform_soup(kept)

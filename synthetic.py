@@ -1,20 +1,18 @@
-"""Seeded scenes with exact labels, written in the real on-disk formats: SOBA for shadows, COCO for courts.
+"""Seeded scenes with exact labels: objects with their shadows, and basketball games.
 
-Everything is built from convex polygons (K, 2) of (x, y). A model's are in units of its own height, with y up from
-its foot; once placed they are in pixels, with y down.
+Everything is built from convex polygons (K, 2) of (x, y). A model's are in units of its own
+height, with y up from its foot; once placed they are in pixels, with y down.
 """
 
 import colorsys
-import json
-from collections.abc import Callable
-from pathlib import Path
 
 import cv2
 import numpy as np
-from pycocotools import mask as coco_mask
 
 COURT_CLASSES = ("player", "referee", "ball")
-_CIRCLE = np.stack([f(np.linspace(0, 2 * np.pi, 32, endpoint=False)) for f in (np.cos, np.sin)], axis=1)
+_CIRCLE = np.stack(
+    [f(np.linspace(0, 2 * np.pi, 32, endpoint=False)) for f in (np.cos, np.sin)], axis=1
+)
 
 _Rng = np.random.Generator
 _Polygons = list[np.ndarray]
@@ -41,13 +39,17 @@ _OBJECTS = (
 )
 
 
-def _colour(rng: _Rng, hue: tuple = (0, 1), saturation: tuple = (0.5, 0.85), value: tuple = (0.7, 1)) -> np.ndarray:
+def _colour(
+    rng: _Rng, hue: tuple = (0, 1), saturation: tuple = (0.5, 0.85), value: tuple = (0.7, 1)
+) -> np.ndarray:
     rgb = colorsys.hsv_to_rgb(rng.uniform(*hue) % 1, rng.uniform(*saturation), rng.uniform(*value))
     return 255 * np.array(rgb, np.float32)
 
 
 def _noise(rng: _Rng, rows: int, columns: int, size: tuple[int, int]) -> np.ndarray:
-    return cv2.resize(rng.standard_normal((rows, columns), np.float32), size, interpolation=cv2.INTER_CUBIC)
+    return cv2.resize(
+        rng.standard_normal((rows, columns), np.float32), size, interpolation=cv2.INTER_CUBIC
+    )
 
 
 def _fill(polygons: _Polygons, shape: tuple[int, ...]) -> np.ndarray:
@@ -57,12 +59,18 @@ def _fill(polygons: _Polygons, shape: tuple[int, ...]) -> np.ndarray:
     return mask.view(bool)
 
 
-def _paint(image: np.ndarray, part: np.ndarray, colour: np.ndarray, ray: np.ndarray, stripes: tuple) -> None:
-    """Draw a part, shaded as if round and lit along `ray`. `stripes` counts dark bands over its (width, height)."""
+def _paint(
+    image: np.ndarray, part: np.ndarray, colour: np.ndarray, ray: np.ndarray, stripes: tuple
+) -> None:
+    """Draw a part as if round and lit along `ray`, with `stripes` dark bands (across, down)."""
     y, x = np.divmod(np.flatnonzero(_fill([part], image.shape)), image.shape[1])
-    offset = (np.stack([x, y], axis=1) - part.min(0)) / np.ptp(part, axis=0) - 0.5  # (pixels, 2), from the centre
+    offset = (np.stack([x, y], axis=1) - part.min(0)) / np.ptp(
+        part, axis=0
+    ) - 0.5  # (pixels, 2), from the centre
     shade = 1.02 - 0.45 * offset @ ray - 0.5 * (offset**2).sum(1)
-    shade[offset @ stripes % 1 > 0.5] *= 0.25 if stripes[0] else 0.7  # upright stripes are a referee's, near black
+    shade[offset @ stripes % 1 > 0.5] *= (
+        0.25 if stripes[0] else 0.7
+    )  # upright stripes are a referee's, near black
     image[y, x] = shade[:, None] * colour
 
 
@@ -73,7 +81,7 @@ def _develop(rng: _Rng, image: np.ndarray) -> np.ndarray:
 
 
 def _visible(solids: np.ndarray, depth: list[float]) -> np.ndarray:
-    """Trim masks (N, H, W) so that each pixel belongs to the nearest, which is the one with the largest `depth`."""
+    """Trim masks (N, H, W) so that each pixel belongs to the nearest: the largest `depth`."""
     visible, taken = np.empty_like(solids), np.zeros_like(solids[0])
     for i in np.argsort(depth, kind="stable")[::-1]:
         visible[i] = solids[i] & ~taken
@@ -87,48 +95,73 @@ def _areas(masks: np.ndarray) -> np.ndarray:
 
 def _ground(rng: _Rng, size: int) -> np.ndarray:
     """Mottled earth, tiles or planks, drawn from above and then seen in perspective."""
-    texture = 1 + 0.03 * _noise(rng, 8, 8, (256, 256)) + rng.uniform(0.01, 0.04) * _noise(rng, 96, 96, (256, 256))
+    texture = (
+        1
+        + 0.03 * _noise(rng, 8, 8, (256, 256))
+        + rng.uniform(0.01, 0.04) * _noise(rng, 96, 96, (256, 256))
+    )
     if rng.random() < 0.65:
         rows, columns = [(8, 8), (16, 16), (16, 2)][rng.integers(3)]
-        texture *= rng.uniform(0.94, 1.06, (rows, columns)).repeat(256 // rows, 0).repeat(256 // columns, 1)
+        texture *= (
+            rng.uniform(0.94, 1.06, (rows, columns))
+            .repeat(256 // rows, 0)
+            .repeat(256 // columns, 1)
+        )
         texture[:: 256 // rows] *= 0.82
         texture[:, :: 256 // columns] *= 0.82
     turn = np.vstack([cv2.getRotationMatrix2D((0, 0), rng.uniform(0, 180), 170), (0, 0, 1)])
-    unproject = np.array([(1 / size, 0, -0.5), (0, 1.5 / size, -1), (0, 0.5 / size, 0.5)])  # half scale at the top
+    unproject = np.array(
+        [(1 / size, 0, -0.5), (0, 1.5 / size, -1), (0, 0.5 / size, 0.5)]
+    )  # half scale at the top
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    texture = cv2.warpPerspective(texture, turn @ unproject, (size, size), flags=flags, borderMode=cv2.BORDER_WRAP)
+    texture = cv2.warpPerspective(
+        texture, turn @ unproject, (size, size), flags=flags, borderMode=cv2.BORDER_WRAP
+    )
     far, near = (_colour(rng, (0.03, 0.6), (0.08, 0.38), (0.68, 0.9)) for _ in range(2))
     return texture[..., None] * np.linspace((far + near) / 2, near, size, dtype=np.float32)[:, None]
 
 
-def _pair(rng: _Rng, size: int, ray: np.ndarray, length: float) -> tuple[float, _Polygons, _Polygons]:
-    """An object in frame with its shadow: the row where it stands, its parts, and those parts laid along `ray`."""
+def _pair(
+    rng: _Rng, size: int, ray: np.ndarray, length: float
+) -> tuple[float, _Polygons, _Polygons]:
+    """An object in frame: the row where it stands, its parts, and their shadows along `ray`."""
     model = _OBJECTS[rng.integers(len(_OBJECTS))]
     lift = rng.uniform(0.25, 0.45) if rng.random() < 0.25 else 0  # hovering detaches the shadow
     stretch = (rng.uniform(0.9, 1.15), 1)
     model = [part * stretch + (0, lift) for part in model]
     upright = [part * (1, -1) for part in model]
-    # A round object is as wide from the sun's side as from ours: its x goes across the ray, its y along it.
-    # The shadow starts just under the object, so that the two touch, and the view foreshortens the ground.
-    flat = [(part - (0, 0.08)) @ np.array([(-ray[1], ray[0]), ray * length]) * (1, 0.8) for part in model]
+    # A round object is as wide from the sun's side as from ours: its x goes across the ray, its y
+    # along it. The shadow starts just under the object, so that the two touch, and the view
+    # foreshortens the ground.
+    flat = [
+        (part - (0, 0.08)) @ np.array([(-ray[1], ray[0]), ray * length]) * (1, 0.8)
+        for part in model
+    ]
     points = np.concatenate(upright + flat)
     while True:
         foot = rng.uniform(0, size, 2)
         height = (size + foot[1]) * rng.uniform(0.155, 0.195)  # the ground's perspective
         if np.abs((foot + height * points) / size - 0.5).max() < 0.53:
-            return foot[1], [foot + height * part for part in upright], [foot + height * part for part in flat]
+            return (
+                foot[1],
+                [foot + height * part for part in upright],
+                [foot + height * part for part in flat],
+            )
 
 
 def shadow_scene(rng: np.random.Generator, size: int = 192) -> tuple[np.ndarray, np.ndarray]:
-    """One to four objects under one light: RGB uint8 (size, size, 3) and bool masks (N, 2, size, size).
+    """One to four objects under one light: RGB (size, size, 3) and masks (N, 2, size, size).
 
-    Each pair is an object, then its shadow. Objects hide what lies behind them; two shadows can share pixels.
+    Each pair is an object, then its shadow. Objects hide what lies behind them; two shadows
+    can share pixels.
     """
     if size < 32:
         raise ValueError(f"size must be at least 32, got {size}")
     shape, angle = (size, size), rng.uniform(0, 2 * np.pi)
     ray = np.array([np.cos(angle), np.sin(angle)])  # the way shadows fall
-    length = rng.uniform(0.95, 1.25) + 1.2 * max(0, -ray[1]) ** 8  # a low sun shows a shadow from behind its object
+    length = (
+        rng.uniform(0.95, 1.25) + 1.2 * max(0, -ray[1]) ** 8
+    )  # a low sun shows a shadow from behind its object
 
     pairs: list[tuple[float, _Polygons, _Polygons]] = []
     whole = masks = np.zeros((0, 2, *shape), bool)
@@ -151,18 +184,26 @@ def shadow_scene(rng: np.random.Generator, size: int = 192) -> tuple[np.ndarray,
     if not pairs:  # under this light every object hid its own shadow
         return shadow_scene(rng, size)
 
-    # Stains are as dark as shadows. They keep off the path of light past each object, which tells them apart.
+    # Stains are as dark as shadows. They keep off the path of light past each object, which
+    # tells them apart.
     dark = np.array(whole[:, 1].any(0), np.float32)
-    paths = [np.concatenate([*flat, flat[0] + 0.25 * size * ray]).astype(np.float32) for _, _, flat in pairs]
+    paths = [
+        np.concatenate([*flat, flat[0] + 0.25 * size * ray]).astype(np.float32)
+        for _, _, flat in pairs
+    ]
     taken = whole[:, 0].any(0) | _fill([cv2.convexHull(path)[:, 0] for path in paths], shape)
     for x, y in rng.uniform(0, size, (4, 2)):
-        lobes = (size + y) * rng.uniform((-0.03, -0.02, 0.025, 0.02), (0.03, 0.02, 0.055, 0.04), (3, 4))
+        lobes = (size + y) * rng.uniform(
+            (-0.03, -0.02, 0.025, 0.02), (0.03, 0.02, 0.055, 0.04), (3, 4)
+        )
         stain = _fill([_oval(*lobe) + np.array([x, y]) for lobe in lobes], shape)
         if not (stain & taken).any():
             dark[stain] = 1
 
     umbra = cv2.GaussianBlur(dark, (0, 0), size * rng.uniform(0.003, 0.009))
-    dimming = np.float32(rng.uniform(0.42, 0.6)) * np.array([1, 0.95, 0.8], np.float32)  # the sky leaves shade blue
+    dimming = np.float32(rng.uniform(0.42, 0.6)) * np.array(
+        [1, 0.95, 0.8], np.float32
+    )  # the sky leaves shade blue
     image = _ground(rng, size) * (1 - umbra[..., None] * dimming)
     for _, parts, _ in sorted(pairs, key=lambda pair: pair[0]):
         for part in parts:
@@ -178,18 +219,30 @@ def _arena(rng: _Rng, size: int) -> tuple[np.ndarray, np.ndarray]:
     if rng.random() < 0.5:
         corners[:, 0] = 1 - corners[:, 0]
     court = _slab(0, 15, 14, 14, 14, 14)
-    view = cv2.getPerspectiveTransform(court.astype(np.float32), (corners * (width, size)).astype(np.float32))
+    view = cv2.getPerspectiveTransform(
+        court.astype(np.float32), (corners * (width, size)).astype(np.float32)
+    )
 
     seats = rng.uniform(10, 85, (40, 64, 1)) * rng.uniform(0.6, 1.2, (40, 64, 3))
     image = cv2.resize(seats.astype(np.float32), (width, size), interpolation=cv2.INTER_CUBIC)
     image[int(near * size) :] = _colour(rng, value=(0.08, 0.16))
-    image[int((far - 0.13) * size) : int(far * size)] = _colour(rng, (0.55, 0.7), (0.2, 0.5), (0.36, 0.46))  # boards
+    image[int((far - 0.13) * size) : int(far * size)] = _colour(
+        rng, (0.55, 0.7), (0.2, 0.5), (0.36, 0.46)
+    )  # boards
     grain = 1 + 0.025 * _noise(rng, 110, 10, (width, size))
     wood = grain[..., None] * _colour(rng, (0.07, 0.1), (0.35, 0.55), (0.8, 0.9))
-    cv2.copyTo(wood, _fill([_project(_slab(-0.7, 15.7, 15, 15, 14, 14), view)], image.shape).view(np.uint8), image)
+    cv2.copyTo(
+        wood,
+        _fill([_project(_slab(-0.7, 15.7, 15, 15, 14, 14), view)], image.shape).view(np.uint8),
+        image,
+    )
 
     paint = _colour(rng, value=(0.55, 0.8)).tolist()
-    markings = [court, _slab(0, 15, 0, 0, 14, 14), _oval(14, 7.5, 1.8, 1.8)]  # bounds, centre line, centre circle
+    markings = [
+        court,
+        _slab(0, 15, 0, 0, 14, 14),
+        _oval(14, 7.5, 1.8, 1.8),
+    ]  # bounds, centre line, centre circle
     for x in (2.9, 25.1):
         key = _slab(5.05, 9.95, 2.9, 2.9, x, x)
         cv2.fillConvexPoly(image, np.rint(_project(key, view)).astype(np.int32), paint)
@@ -211,28 +264,45 @@ def _person(rng: _Rng, shirt: np.ndarray, shorts: np.ndarray, stripes: int) -> l
         foot, hand = side * rng.uniform((0.07, 0.18), (0.18, 0.28))
         parts.append((_slab(0, 0.4, 0.06, 0.08, foot, side * 0.08), shorts if stripes else skin, 0))
         parts.append((_slab(rng.uniform(0.42, 0.55), 0.78, 0.05, 0.07, hand, side * 0.13), skin, 0))
-    parts += [(_slab(0.28, 0.46, 0.19, 0.15), shorts, 0), (_slab(0.46, 0.8, 0.15, 0.17), shirt, stripes)]
+    parts += [
+        (_slab(0.28, 0.46, 0.19, 0.15), shorts, 0),
+        (_slab(0.46, 0.8, 0.15, 0.17), shirt, stripes),
+    ]
     return [*parts, (_oval(0, 0.89, 0.1, 0.11), skin, 0)]
 
 
-def court_scene(rng: np.random.Generator, size: int = 384) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A basketball game: RGB uint8 (size, size * 4 // 3, 3), disjoint bool masks (N, H, W), COURT_CLASSES labels."""
+def court_scene(
+    rng: np.random.Generator, size: int = 384
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A game: RGB (size, size * 4 // 3, 3), disjoint masks (N, H, W), COURT_CLASSES labels."""
     if size < 32:
         raise ValueError(f"size must be at least 32, got {size}")
     image, view = _arena(rng, size)
     hue = rng.random()
     kits = [_colour(rng, (h, h + 0.1), (0.7, 0.95)) for h in (hue, hue + 0.5)]
-    figures: list[tuple[float, int, list[tuple]]] = []  # the row where each stands, its label, its parts in pixels
+    figures: list[
+        tuple[float, int, list[tuple]]
+    ] = []  # the row where each stands, its label, its parts in pixels
     solids = masks = np.zeros((0, *image.shape[:2]), bool)
-    for i, label in enumerate(np.repeat([2, 1, 0], rng.integers((1, 1, 4), (3, 3, 9)))):  # balls, referees, players
+    for i, label in enumerate(
+        np.repeat([2, 1, 0], rng.integers((1, 1, 4), (3, 3, 9)))
+    ):  # balls, referees, players
         if label == 0:
             model = _person(rng, kits[i % 2], 0.8 * kits[i % 2], 0)
         elif label == 1:
             model = _person(rng, np.full(3, 245), np.full(3, 40), 3)
         else:
-            model = [(_oval(0, rng.uniform(0.14, 0.8), 0.14, 0.14), _colour(rng, (0.04, 0.06), (0.9, 1), (0.9, 1)), 0)]
+            model = [
+                (
+                    _oval(0, rng.uniform(0.14, 0.8), 0.14, 0.14),
+                    _colour(rng, (0.04, 0.06), (0.9, 1), (0.9, 1)),
+                    0,
+                )
+            ]
         for _ in range(20):
-            across = rng.choice([0, 15]) if label == 1 else rng.uniform(2.5, 13)  # referees keep to the sidelines
+            across = (
+                rng.choice([0, 15]) if label == 1 else rng.uniform(2.5, 13)
+            )  # referees keep to the sidelines
             foot = _project(np.array([(rng.uniform(2, 22), across)]), view)[0]
             if not 0.08 * size < foot[0] < 1.25 * size:
                 continue
@@ -248,60 +318,3 @@ def court_scene(rng: np.random.Generator, size: int = 384) -> tuple[np.ndarray, 
         for polygon, colour, stripes in parts:
             _paint(image, polygon, colour, np.array([0.3, 0.5]), (stripes, 0))
     return _develop(rng, image), masks, np.array([label for _, label, _ in figures])
-
-
-def _annotate(records: list[dict], image_id: int, category_id: int, mask: np.ndarray, **extra: int) -> None:
-    rle = coco_mask.encode(np.asfortranarray(mask, np.uint8))
-    record = {"id": len(records) + 1, "image_id": image_id, "category_id": category_id, "iscrowd": 0, **extra}
-    record |= {"area": int(coco_mask.area(rle)), "bbox": coco_mask.toBbox(rle).tolist()}
-    records.append(record | {"segmentation": {"size": rle["size"], "counts": rle["counts"].decode()}})
-
-
-def _categories(*names: str) -> list[dict]:
-    return [{"id": i, "name": name} for i, name in enumerate(names, 1)]
-
-
-def _write_split(path: Path, images: Path, split: str, count: int, seed: int, draw: Callable, **lists: list) -> None:
-    """Write `count` JPEGs from `draw(rng, image_id, coco)`, which also adds their labels to `coco`, then the JSON."""
-    coco: dict[str, list] = {"images": [], "annotations": [], **lists}
-    for directory in (images, path.parent):
-        directory.mkdir(parents=True, exist_ok=True)
-    for image_id in range(1, count + 1):
-        # One stream a scene, so that no scene depends on how many others there are.
-        rgb = draw(np.random.default_rng([seed, ("train", "val").index(split), image_id]), image_id, coco)
-        name = f"{split}-{image_id:05d}.jpg"
-        # cv2.imwrite cannot open non-ASCII paths on Windows.
-        (images / name).write_bytes(cv2.imencode(".jpg", rgb[..., ::-1])[1].tobytes())
-        coco["images"].append({"id": image_id, "file_name": name, "height": rgb.shape[0], "width": rgb.shape[1]})
-    path.write_text(json.dumps({"info": {"description": "Generated scenes"}, **coco}))
-
-
-def write_shadows(folder: Path, train: int, val: int, size: int = 192, seed: int = 0) -> None:
-    """Write `train` and `val` shadow scenes as SOBA unzips: JSON in `annotations/`, images in `SOBA/`."""
-
-    def draw(rng: _Rng, image_id: int, coco: dict[str, list]) -> np.ndarray:
-        rgb, pairs = shadow_scene(rng, size)
-        for association, (solid, shadow) in enumerate(pairs, 1):
-            _annotate(coco["annotations"], image_id, 1, solid, association=association)
-            _annotate(coco["annotations"], image_id, 2, shadow, association=association)
-            _annotate(coco["association_anno"], image_id, 1, solid | shadow, association=association)
-        return rgb
-
-    for split, count, name in ("train", train, "SOBA_train_relation_v2.json"), ("val", val, "SOBA_val_v2.json"):
-        lists = {"categories": _categories("Object", "Shadow"), "association": _categories("Association")}
-        path = folder / "annotations" / name
-        _write_split(path, folder / "SOBA", split, count, seed, draw, association_anno=[], **lists)
-
-
-def write_courts(folder: Path, train: int, val: int, size: int = 384, seed: int = 0) -> None:
-    """Write `train` and `val` court scenes as COCO files: `train.json`, `val.json`, images in `images/`."""
-
-    def draw(rng: _Rng, image_id: int, coco: dict[str, list]) -> np.ndarray:
-        rgb, masks, labels = court_scene(rng, size)
-        for mask, label in zip(masks, labels.tolist()):
-            _annotate(coco["annotations"], image_id, label + 1, mask)
-        return rgb
-
-    for split, count in ("train", train), ("val", val):
-        path = folder / f"{split}.json"
-        _write_split(path, folder / "images", split, count, seed, draw, categories=_categories(*COURT_CLASSES))

@@ -1,152 +1,466 @@
-"""Train FastInstShadow, FastInst or MISS. With no data given, it generates scenes and trains on those."""
+"""Train FastInstShadow, FastInst or MISS. With no data given, it trains on generated scenes.
 
-import os
+In order: the recipes, the step (`Trainer.update`), the loop (`fit`), and setting up a run.
+"""
+
+import copy
+import math
 import shlex
-import sys
 import time
-import zlib
-from argparse import ArgumentParser, Namespace
-from contextlib import redirect_stdout
-from dataclasses import asdict, fields
+from argparse import ArgumentParser
+from contextlib import ExitStack, closing, nullcontext, redirect_stdout
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-import torch.distributed as dist
-from tqdm import tqdm
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.swa_utils import AveragedModel
 
-import cli
-import prepare
-import recipe
-import run_folder
-from data import Batch, Batches, Dataset
-from evaluate import headline, score_model, table
-from fis import FIS, read_checkpoint
-from inference import Predictor, pick_device
-from recipe import Settings
-from run_folder import Log
-from trainer import Trainer
+import data
+import losses
+from fis import FIS, Config, DinoBackbone, Output
+from support import machine, opening, options, sources, starting
+from support.fast import mixed_precision
+from support.interrupts import Interrupted, StopRequest
+from support.labels import Labels
+from support.muon import Muon
+from support.run import Run, require_finite
+from support.settings import Settings, check_options, describe
 
-SAVE_EVERY = 300  # seconds, besides each evaluation
+# Recipes
+
+# FastInstShadow, Section 4.1
+PAPER = {
+    "backbone": "imagenet",
+    "size": 800,
+    "epochs": 100,
+    "batch": 4,
+    "lr": 1e-4,
+    "backbone_lr": 0.1,
+    "points": losses.POINTS,
+}
+WEIGHT_DECAY = 0.05
+WARM_UP = 1000  # steps
+LATE = 0.75  # the share of a run after which Eq. 2 (N = 75) and MISS's weight averaging start
+
+# MISS, Section 4.1, with our rates and windows. No size means the frames' own.
+SHORT = {"lr": 4e-4, "backbone_lr": 0.25, "clip": 1.0}  # for a few thousand steps
+COURT = SHORT | {"epochs": 36, "repeat": 10, "swa": True, "size": None, "window": 320}
+COURT |= {"points": 2048}
+
+# Ours
+PLUS = SHORT | {"backbone": "dinov2", "backbone_lr": 0.125, "muon": True, "batch": 2, "size": 384}
+PLUS_COURT = PLUS | {"size": 768, "window": 384}
+DEMO = SHORT | {"size": 192, "epochs": 3, "backbone_lr": 0.5, "points": 1024}
+PLUS_DEMO = PLUS | {"size": 192, "epochs": 4, "batch": 4}
+COURT_DEMO = COURT | {"scenes": 100, "size": 384, "epochs": 2, "window": 192, "points": 1024}
+VIEWS_AN_IMAGE = 80  # `plus` sees each image about so often,
+PLUS_STEPS = {"cpu": (1000, 5000), "gpu": (2000, 20_000)}  # within these numbers of steps
+LONG_RUN = 10_000  # steps; in a short one Eq. 2 costs more accuracy than it gains
+MUON_RATE = 3.75  # times AdamW's
+AVERAGE_EVERY = 10  # steps
+PATIENCE = 10  # steps in a row that are not finite
 
 
-def checked(model: FIS, batch: Batch, device: torch.device) -> FIS:
-    """The model, if it is fit to replace a checkpoint: weights can be finite and still overflow."""
-    with torch.no_grad():
-        outputs = model.to(device)(batch.images[:1].to(device)).predictions[-1]
-    if not all(tensor.isfinite().all() for tensor in (*outputs, *model.state_dict().values())):
-        raise FloatingPointError("the model is no longer finite, and was not saved; try a lower --lr or --clip 1")
-    return model.cpu()
+def choose_settings(given: dict[str, Any], images: int, device: torch.device) -> Settings:
+    """The options that were given, over the recipe for the task, the data and the device."""
+    task = given.get("task", "shadow")
+    generated = not (given.get("data") or given.get("train"))
+    if given.get("init"):
+        given = starting.inherited(given["init"], task) | given
+    papers_setting = task != "court" and (generated or sources.is_soba(given))
+    variant = given.get("variant", "d1" if papers_setting else "plus")
+
+    recipe: dict[str, Any] = PAPER | {"variant": variant, "holdout": True}
+    if generated and task == "court":
+        recipe |= COURT_DEMO | {"muon": variant == "plus"}
+    elif generated:
+        recipe |= PLUS_DEMO if variant == "plus" else DEMO
+    elif variant == "plus":
+        recipe |= PLUS_COURT if task == "court" else PLUS
+    elif task == "court":
+        recipe |= COURT
+    if given.get("composite"):
+        recipe["backbone"] = "imagenet"
+    if variant == "plus" and device.type != "cpu":
+        recipe["batch"] = 8
+    pieces = machine.world()[1] * given.get("accumulate", 1)
+    recipe["batch"] = pieces * math.ceil(recipe["batch"] / pieces)
+    settings = Settings(**recipe | given)
+
+    images = settings.scenes if generated else images
+    steps_per_epoch = math.ceil(images * settings.repeat / settings.batch)
+    derived: dict[str, Any] = {}
+    if variant == "plus" and not generated:
+        fewest, most = PLUS_STEPS["cpu" if device.type == "cpu" else "gpu"]
+        steps = min(max(VIEWS_AN_IMAGE * images / settings.batch, fewest), most)
+        derived["epochs"] = math.ceil(steps / steps_per_epoch)
+        if task != "court":
+            derived["window"] = (settings.size or 0) // 32 * 32
+    elif task == "shadow" and variant != "plus":
+        derived["box_aware"] = settings.epochs * steps_per_epoch >= LONG_RUN
+    return replace(settings, **derived | given)
+
+
+def learning_rate(step: int, steps: int) -> float:
+    """The share of the peak rate: a linear warm-up, then a cosine down to zero."""
+    warm_up = max(min(WARM_UP, steps // 10), 1)  # at most a tenth of a short run
+    if step < warm_up:
+        return (step + 1) / warm_up
+    progress = (step - warm_up) / max(steps - warm_up, 1)
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+def freeze(model: FIS, settings: Settings) -> None:
+    """Choose what does not learn."""
+    for module in model.modules():
+        if settings.pretrained and isinstance(module, nn.BatchNorm2d):
+            module.requires_grad_(False)  # a few images a batch cannot estimate its statistics
+    if isinstance(model.backbone, DinoBackbone):
+        model.backbone.requires_grad_(False)
+        model.backbone.vit.blocks[-4:].requires_grad_(True)
+    if model.direction:
+        model.direction.requires_grad_(settings.direction)
+
+
+def make_optimizers(model: FIS, settings: Settings, dtype: torch.dtype) -> list[Any]:
+    """The paper's AdamW and, if the recipe has it, Muon for the matrices outside the backbone."""
+    groups: dict[tuple[float, float], list[Tensor]] = {}  # by rate and decay
+    matrices = []
+    for name, module in model.named_modules():
+        pretrained = settings.pretrained and "backbone" in name
+        rate = settings.lr * settings.backbone_lr if pretrained else settings.lr
+        is_norm = isinstance(module, nn.BatchNorm2d | nn.GroupNorm | nn.LayerNorm)
+        is_embedding = module is model.decoder  # its own parameters are its embeddings
+        decay = 0 if is_norm or is_embedding else WEIGHT_DECAY
+        for parameter in module.parameters(recurse=False):
+            if not parameter.requires_grad:
+                continue
+            is_matrix = decay and min(len(parameter), parameter[0].numel()) >= 16
+            if settings.muon and is_matrix and "backbone" not in name:
+                matrices.append(parameter)
+            else:
+                groups.setdefault((rate, decay), []).append(parameter)
+
+    adamw_groups = [
+        {"params": parameters, "lr": rate, "weight_decay": decay}
+        for (rate, decay), parameters in groups.items()
+    ]
+    optimizers: list[Any] = [torch.optim.AdamW(adamw_groups, fused=True)]
+    if matrices:
+        optimizers.append(Muon(matrices, MUON_RATE * settings.lr, WEIGHT_DECAY, dtype))
+    return optimizers
+
+
+# The step
+
+
+class Objective(nn.Module):
+    """Forward and loss in one module, so that DistributedDataParallel sees the guided pass."""
+
+    def __init__(self, model: FIS, settings: Settings, dtype: torch.dtype, compile: bool) -> None:
+        super().__init__()
+        self.model = model
+        self.settings = settings
+        self.precision = partial(mixed_precision, model.mean.device, dtype, compile)
+        self.network = torch.compile(model.forward) if compile else model.forward
+        self.guided = torch.compile(model.decoder.guided) if compile else model.decoder.guided
+
+    def forward(
+        self, images: Tensor, targets: losses.Targets, count: float, box_aware: bool
+    ) -> dict[str, Tensor]:
+        """The named terms of the loss for images (B, 3, H, W), averaged over `count` instances."""
+        with self.precision():
+            output = self.network(images)
+        terms = self.loss(output, targets, count, box_aware)
+        if output.assistant:  # CBNet also trains its first backbone alone, at half the weight
+            alone = self.loss(output.assistant, targets, count, box_aware)
+            terms["assistant"] = 0.5 * torch.stack(list(alone.values())).sum()
+        return terms
+
+    def loss(
+        self, output: Output, targets: losses.Targets, count: float, box_aware: bool
+    ) -> dict[str, Tensor]:
+        """Eq. 3, or our loss for `plus`."""
+        if self.model.config.plus:
+            return losses.plus_loss(output, targets, count)
+        if not self.settings.direction:
+            output = output._replace(direction=None)
+        guided = self.precision()(self.guided)  # the same method, under mixed precision
+        points = self.settings.points
+        return losses.overall_loss(
+            output, targets, guided, box_aware=box_aware, count=count, points=points
+        )
+
+
+class Trainer:
+    """A model with its optimisers, for a run of `steps` steps."""
+
+    def __init__(
+        self,
+        model: FIS,
+        settings: Settings,
+        steps: int,
+        device: torch.device,
+        compile: bool = False,
+    ) -> None:
+        self.settings = settings
+        self.steps = steps
+        self.device = device
+        self.step = 0
+        self.skipped = 0  # steps that were not finite
+        self.streak = 0  # of those, in a row
+
+        freeze(model, settings)
+        self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.average: AveragedModel | None = None
+        dtype = machine.pick_dtype(settings.precision, device, training=True)
+        self.scaler = torch.GradScaler(device.type, init_scale=256, enabled=dtype == torch.float16)
+        self.optimizers = make_optimizers(model, settings, dtype)
+        self.schedule_from(0)
+        self.objective: Any = Objective(model, settings, dtype, compile)
+        self.rank, self.processes = machine.world()
+        if self.processes > 1:
+            self.objective = DistributedDataParallel(self.objective)
+
+    def schedule_from(self, step: int) -> None:
+        """Put every optimiser on the schedule, `step` steps in."""
+        self.schedules = [
+            LambdaLR(optimizer, lambda later: learning_rate(step + later, self.steps))
+            for optimizer in self.optimizers
+        ]
+
+    def update(self, chunks: list[data.Batch]) -> dict[str, float] | None:
+        """Learn from a batch, given in chunks. Returns its loss terms, or None if not finite."""
+        seed = self.settings.seed * 1_000_003 + self.step  # a resumed run draws the same points
+        torch.manual_seed(seed * self.processes + self.rank)
+        late = self.step >= LATE * self.steps
+        box_aware = late and self.settings.box_aware
+        statistics = [buffer.clone() for buffer in self.learned_statistics()]
+
+        # Forward, loss and backward. Mask losses average over the whole batch's instances.
+        instances = torch.tensor(sum(len(chunk.labels) for chunk in chunks))
+        shares = self.processes * len(chunks)
+        count = max(int(machine.summed(instances, self.device)), 1) / shares
+        total = torch.zeros((), device=self.device)
+        for chunk in chunks:
+            images, masks, labels = (x.to(self.device, non_blocking=True) for x in chunk[:3])
+            targets = losses.Targets(masks, labels, chunk.counts)
+            more_follow = self.processes > 1 and chunk is not chunks[-1]
+            with self.objective.no_sync() if more_follow else nullcontext():
+                terms = self.objective(images, targets, count, box_aware)
+                values = torch.stack(list(terms.values()))
+                self.scaler.scale(values.sum() / len(chunks)).backward()
+            total = total + values.detach() / shares
+
+        # Update, unless something overflowed.
+        norm = self.clip_gradients()
+        report = torch.hstack([machine.summed(total, self.device), norm]).tolist()
+        broken = [name for name, x in zip([*terms, "gradient"], report) if not math.isfinite(x)]
+        for optimizer, schedule in zip(self.optimizers, self.schedules):
+            if not broken:
+                self.scaler.step(optimizer)
+            optimizer.zero_grad()
+            schedule.step()
+        self.scaler.update()
+        self.step += 1
+
+        self.recover(broken, statistics)
+        if self.settings.swa and late and (self.steps - self.step) % AVERAGE_EVERY == 0:
+            # Stochastic weight averaging: MISS, Section 4.2
+            self.average = self.average or AveragedModel(self.model, use_buffers=True)
+            self.average.update_parameters(self.model)
+        return None if broken else dict(zip(terms, report))
+
+    def clip_gradients(self) -> Tensor:
+        """Returns their norm before clipping."""
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
+        parameters = [p for p in self.model.parameters() if p.grad is not None]
+        norm = nn.utils.get_total_norm([p.grad for p in parameters], foreach=True)  # type: ignore[misc]
+        if self.settings.clip:
+            nn.utils.clip_grads_with_norm_(parameters, self.settings.clip, norm, foreach=True)
+        return norm
+
+    def learned_statistics(self) -> list[Tensor]:
+        """The batch norms' buffers, which change only in training from scratch."""
+        return [] if self.settings.pretrained else list(self.model.buffers())
+
+    def recover(self, broken: list[str], statistics: list[Tensor]) -> None:
+        """After a step with `broken` terms, undo what it did; after too many, give up."""
+        self.streak = self.streak + 1 if broken else 0
+        if not broken:
+            return
+        self.skipped += 1
+        for buffer, before in zip(self.learned_statistics(), statistics):
+            buffer.copy_(before)
+        if self.streak >= min(PATIENCE, self.steps):
+            raise FloatingPointError(
+                f"{self.streak} steps in a row up to step {self.step} were not finite "
+                f"({', '.join(broken)}); try a lower --lr, --clip 1 or --precision fp32"
+            )
+
+    def result(self) -> FIS:
+        """A copy of the model for prediction: the average, once there is one."""
+        model = copy.deepcopy(self.average.module if self.average else self.model)
+        if self.processes > 1:  # every process must score the model that is saved
+            for buffer in model.buffers():
+                torch.distributed.broadcast(buffer, 0)
+        return cast(FIS, model).cpu().eval()
+
+    def state(self) -> dict[str, Any]:
+        """What resuming needs besides `result`."""
+        averaged = int(self.average.n_averaged) if self.average else 0
+        states = [optimizer.state_dict() for optimizer in self.optimizers]
+        return {
+            "counters": [self.step, self.skipped, self.streak, averaged],
+            "scaler": self.scaler.state_dict(),
+            "unaveraged": self.model.state_dict() if averaged else None,
+        } | dict(zip(("optimizer", "muon"), states))
+
+    def restore(self, weights: dict[str, Tensor], state: dict[str, Any]) -> None:
+        """Go on from a `result`'s weights and a `state`."""
+        self.step, self.skipped, self.streak, averaged = state["counters"]
+        self.model.load_state_dict(weights)
+        if averaged:
+            self.average = AveragedModel(self.model, use_buffers=True)
+            self.average.n_averaged.fill_(averaged)
+            self.model.load_state_dict(state["unaveraged"])
+        for optimizer, name in zip(self.optimizers, ("optimizer", "muon")):
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state[name]["state"]})
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        self.schedule_from(self.step)
+
+
+# The loop
 
 
 def fit(
-    trainer: Trainer, batches: Batches, val: Dataset | None, log: Log, folder: Path, args: Namespace, writer: bool
+    trainer: Trainer,
+    batches: data.BatchDataset,
+    run: Run,
+    evaluate_every: int,
+    save_every: float,
+    workers: int | None,
 ) -> None:
-    """The loop: update, and now and then evaluate and save. Of several processes, one is the `writer`."""
-    predictor = partial(Predictor, device=str(trainer.device), precision=trainer.settings.precision)
-    evaluate_every = batches.steps_per_epoch * (args.eval_every or -(-trainer.settings.epochs // 6))
-    loader = prepare.make_loader(batches, range(trainer.step, trainer.steps), trainer.device, args.workers)
-    pause = 1 if sys.stderr.isatty() else 30
-    bar = tqdm(loader, total=trainer.steps, initial=trainer.step, disable=not writer, mininterval=pause, smoothing=0.05)
+    """Update until the run ends; score every so many steps, and save every so many seconds."""
+    loader = sources.load(batches, range(trainer.step, trainer.steps), trainer.device, workers)
     saved_at = time.monotonic()
-    for parts in bar:
-        if isinstance(parts, ValueError):
-            raise parts
-        if (terms := trainer.update(parts)) is not None:
-            log.terms.append(terms.tolist())
-            bar.set_postfix(loss=f"{terms.sum():.2f}", skipped=trainer.skipped, refresh=False)
-        evaluating = trainer.step == trainer.steps or trainer.step % evaluate_every == 0
-        if not (evaluating or (writer and time.monotonic() - saved_at >= args.save_every)):
-            continue
+    with StopRequest() as stop, closing(loader), run.progress(trainer.step, trainer.steps) as bar:
+        for chunks in loader:
+            run.note_step(trainer.update(chunks), bar)
 
-        model = checked(trainer.result(), parts[0], trainer.device)
-        if evaluating:
-            figures = score_model(predictor(model, threshold=0), val) if val else {}
-            log.add_row(trainer.step // batches.steps_per_epoch, trainer.step, trainer.skipped, figures)
-            if val and writer:
-                bar.write(f"step {trainer.step}: {'SOAP' if val.pairs else 'mask AP'} {headline(figures):.1f}")
-        if writer and evaluating:
-            run_folder.write_metrics(folder, log.rows)
-            run_folder.write_predictions(folder, predictor(model), val.records if val else batches.records)
-            if headline(figures) == max(map(headline, log.rows)):
-                model.save(folder / "best.pt")
-        if writer:  # last.pt comes last, so that a resumed run redoes whatever is missing
-            model.save(folder / "last.pt", trainer.state() | {"log": asdict(log)})
-        saved_at = time.monotonic()
+            evaluating = trainer.step % evaluate_every == 0 or trainer.step == trainer.steps
+            wishes = torch.tensor([stop.signal, time.monotonic() - saved_at >= save_every])
+            stopping, overdue = machine.summed(wishes, trainer.device).tolist()
+            if not (evaluating or stopping or overdue):
+                continue
+            model = trainer.result()
+            require_finite(model, chunks[0], trainer.device)
+            if evaluating:
+                epoch = trainer.step // batches.steps_per_epoch
+                run.evaluate(model, epoch=epoch, step=trainer.step, skipped=trainer.skipped)
+            run.save(model, trainer.state())
+            if evaluating:
+                run.publish(model)
+            saved_at = time.monotonic()
+            if stopping and trainer.step < trainer.steps:
+                resume = f"{options.command('train')} --resume --out {shlex.quote(str(run.folder))}"
+                message = f"Saved at step {trainer.step}. To go on: {resume}"
+                raise Interrupted(message, stop.signal)
 
 
-def train(folder: Path, settings: Settings, args: Namespace, device: torch.device) -> None:
-    rank, processes = cli.world()
-    last = folder / "last.pt"
-    _, weights, saved = read_checkpoint(last) if last.exists() else (None, {}, None)
-    if last.exists() and not saved:
-        raise ValueError(f"{last} holds no training state; start a new run from it with --init")
-    if settings.generated and not saved and rank == 0:
-        prepare.generate_scenes(settings, folder)
-    if processes > 1:
-        dist.barrier()
+# Setting up a run
 
-    train_file, val_file, images = prepare.data_files(settings, folder)
-    dataset, val = prepare.read_data(settings, train_file, val_file, images)
-    fingerprint = zlib.crc32(train_file.read_bytes())
-    log = Log(**saved["log"]) if saved else Log(fingerprint)
-    if log.fingerprint != fingerprint:
-        raise ValueError(f"cannot resume {folder}: {train_file} has changed; start a new run with --init {last}")
-    config = prepare.configure(settings, dataset)
-    batches = prepare.make_batches(settings, dataset, config)
-    steps = settings.epochs * batches.steps_per_epoch
 
-    torch.manual_seed(settings.seed)
-    model = FIS(config)
-    if not saved:
-        prepare.initialise(model, settings)
-    trainer = Trainer(model, settings, steps, device, args.compile)
-    if saved:
-        trainer.restore(weights, saved)
-        print(f"{folder} is finished" if trainer.step == steps else f"Resuming {folder} at step {trainer.step}")
-    elif rank == 0:
-        run_folder.write_samples(folder, [part for step in range(3) for part in batches[step]])
-        print(f"Training {settings.variant} on {device} for {steps} steps, into {folder}")
-    fit(trainer, batches, val, log, folder, args, writer=rank == 0)
+def make_batches(settings: Settings, labels: Labels, config: Config) -> data.BatchDataset:
+    """The run's batches, in the view that goes with its task."""
+    rank, processes = machine.world()
+    if settings.batch % (processes * settings.accumulate):
+        raise ValueError(f"--batch must be a multiple of {processes} processes x --accumulate")
+    view: data.View
+    if settings.task == "court":
+        switches = {"style": settings.style, "gridmask": settings.gridmask}
+        view = data.CourtView(labels.records, config, settings.window, settings.paste, **switches)
+        found = sum(court.found for court in view.courts.values())
+        print(f"A court in {found} of {len(view.courts)} frames; the others are used whole")
+    elif settings.window:
+        view = partial(data.window_view, config=config, side=settings.window)
+    else:
+        view = partial(data.paper_view, config=config, paste=settings.paste != "none")
+    if settings.gridmask and settings.task != "court":
+        view = partial(data.with_grid_mask, view)
+    records = labels.records * settings.repeat
+    return data.BatchDataset(
+        records, view, settings.batch, settings.seed, settings.accumulate, rank, processes
+    )
 
-    if val:
-        print(f"{last} on {val_file}:\n{table(log.rows[-1])}")
-    example = shlex.join([str((val or dataset).records[0].path), "--weights", str(last)])
-    print(f"Try next: {'fis predict' if 'fastinstshadow.launcher' in sys.modules else 'python predict.py'} {example}")
+
+def train(
+    out: str | Path | None = None,
+    *,
+    resume: bool = False,
+    device: str = "auto",
+    compile: bool = False,
+    eval_every: int | None = None,
+    save_every: float = 300,
+    workers: int | None = None,
+    **settings: Any,
+) -> Path:
+    """Train a model, and return the run's folder. The keywords are the command's options."""
+    on = machine.pick_device(device)
+    with machine.current(on), machine.process_group(on), ExitStack() as stack:
+        if machine.world()[0]:  # the first process speaks for all
+            stack.enter_context(redirect_stdout(None))
+        recipe = partial(choose_settings, device=on)
+        opened = opening.open_run(out, check_options(settings), resume, recipe)
+        folder, chosen, labelled, checkpoint = stack.enter_context(opened)
+
+        torch.manual_seed(chosen.seed)
+        config, weights, saved = checkpoint or (
+            starting.configure(chosen, labelled.train),
+            {},
+            None,
+        )
+        model = FIS(config)
+        if not saved:
+            starting.initialise(model, chosen)
+        batches = make_batches(chosen, labelled.train, config)
+        trainer = Trainer(model, chosen, chosen.epochs * batches.steps_per_epoch, on, compile)
+        run = Run(folder, labelled, saved, device=str(on), precision=chosen.precision)
+        print(f"Recipe: {describe(chosen)}")
+        if saved:
+            trainer.restore(weights, saved)
+            run.resume(trainer.result(), trainer.step, trainer.steps)
+        else:
+            run.begin([chunk for step in range(3) for chunk in batches[step]])
+            print(f"Training on {on} for {trainer.steps} steps, into {folder}")
+
+        epochs_apart = eval_every or math.ceil(chosen.epochs / 6)
+        fit(trainer, batches, run, epochs_apart * batches.steps_per_epoch, save_every, workers)
+        run.conclude(options.command("predict"))
+    return folder
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = ArgumentParser(description=__doc__, epilog="docs/training.md lists each task's defaults.")
-    recipe.add_options(parser)
-    parser.add_argument("--out", type=Path, help="the run's folder (default: a new one under runs/)")
-    parser.add_argument("--resume", action="store_true", help="continue the run in --out, or else the latest")
-    parser.add_argument("--eval-every", type=cli.number(int, 1), help="epochs (default: a sixth of the run)")
-    parser.add_argument("--save-every", type=cli.number(float, 0), default=SAVE_EVERY, help="seconds")
-    parser.add_argument("--workers", type=cli.number(int, 0), help="loader processes (default: 8 on a GPU, else 0)")
-    args = parser.parse_args(argv)
-
-    device = pick_device(args.device)
-    if dist.is_torchelastic_launched():
-        if device.type == "cuda":
-            torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    rank, processes = cli.world()
-
-    given = {f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None}
-    claimed: list[Any] = [None, None] if rank else list(run_folder.claim(args.out, given, args.resume))
-    if processes > 1:
-        dist.broadcast_object_list(claimed)
-    folder, settings = claimed
-    try:
-        with redirect_stdout(None if rank else sys.stdout):
-            train(folder, settings, args, device)
-    except (ValueError, FloatingPointError, torch.OutOfMemoryError):
-        run_folder.release(folder)
-        raise
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    """The command."""
+    summary = __doc__.splitlines()[0]
+    parser = ArgumentParser(description=summary, epilog="docs/training.md lists the defaults.")
+    options.add_settings(parser)
+    options.add_machine_options(parser, precision=False)
+    add = parser.add_argument
+    add("--out", type=Path, help="the run's folder (default: a new one under runs/)")
+    add("--resume", action="store_true", help="continue the run in --out, or else the latest")
+    add("--eval-every", type=options.number(int, 1), help="epochs (default: a sixth of the run)")
+    add("--save-every", type=options.number(float, 0), default=300, help="seconds")
+    add("--workers", type=options.number(int, 0), help="loader processes (default: 0 on a CPU)")
+    train(**vars(parser.parse_args(argv)))
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    options.run(main)

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
+TINY_NETWORK = {"dim": 64, "width": 8, "depths": (1, 1, 1, 1)}
 
 
 def block(x0, y0, x1, y1, size=(40, 60)):
@@ -23,4 +24,6 @@ def iou(a, b):
 
 def call(command, *arguments):
     """Run a command's main() on any mix of paths, numbers and strings of options."""
-    return command.main([word for a in arguments for word in (a.split() if isinstance(a, str) else [str(a)])])
+    return command.main(
+        [word for a in arguments for word in (a.split() if isinstance(a, str) else [str(a)])]
+    )

@@ -13,7 +13,7 @@ WOOD = (215, 170, 115)
 
 
 def arena(width: int, height: int, colour: tuple[int, int, int] = WOOD) -> np.ndarray:
-    """A floor under uneven light, with a painted key, a line, a player, a crowd and a board in the floor's colour."""
+    """An unevenly lit floor with a painted key, a line, a player, a crowd and a wooden board."""
 
     def pixels(*points: tuple[float, float]) -> np.ndarray:
         return (np.array(points) * (width, height)).round().astype(np.int32)
@@ -23,15 +23,25 @@ def arena(width: int, height: int, colour: tuple[int, int, int] = WOOD) -> np.nd
     cv2.fillConvexPoly(rgb, pixels((0, 0.4), (1, 0.38), (1, 0.86), (0, 0.9)), (30, 50, 130))
     cv2.fillConvexPoly(rgb, pixels(*FLOOR), colour)
     cv2.fillConvexPoly(rgb, pixels((0.5, 0.32), (0.65, 0.32), (0.65, 0.37), (0.5, 0.37)), colour)
-    cv2.fillConvexPoly(rgb, pixels((0.196, 0.55), (0.4, 0.54), (0.36, 0.68), (0.12, 0.69)), (170, 30, 40))
-    cv2.polylines(rgb, [pixels((0.7, 0.43), (0.75, 0.81))], False, (255, 255, 255), max(width // 400, 1))
-    cv2.fillConvexPoly(rgb, pixels((0.8, 0.31), (0.82, 0.31), (0.82, 0.44), (0.8, 0.44)), (20, 20, 20))
+    cv2.fillConvexPoly(
+        rgb, pixels((0.196, 0.55), (0.4, 0.54), (0.36, 0.68), (0.12, 0.69)), (170, 30, 40)
+    )
+    cv2.polylines(
+        rgb, [pixels((0.7, 0.43), (0.75, 0.81))], False, (255, 255, 255), max(width // 400, 1)
+    )
+    cv2.fillConvexPoly(
+        rgb, pixels((0.8, 0.31), (0.82, 0.31), (0.82, 0.44), (0.8, 0.44)), (20, 20, 20)
+    )
     return (rgb * np.linspace(0.75, 1, width)[:, None]).astype(np.uint8)
 
 
 def iou(ours: np.ndarray, truth: list[np.ndarray], shape: tuple[int, ...]) -> float:
     a, b = (
-        cv2.fillPoly(np.zeros(shape[:2], np.uint8), [polygon.round().astype(np.int32) for polygon in polygons], 1)
+        cv2.fillPoly(
+            np.zeros(shape[:2], np.uint8),
+            [polygon.round().astype(np.int32) for polygon in polygons],
+            1,
+        )
         for polygons in ([ours], truth)
     )
     return np.logical_and(a, b).sum() / np.logical_or(a, b).sum()
@@ -50,7 +60,9 @@ def test_drawn_court(width: int, height: int, colour: tuple[int, int, int]) -> N
     x0, y0, x1, y1 = court.crop
     assert all(type(value) is int for value in court.crop)
     assert 0 <= x0 <= 0.04 * width and 0.97 * width <= x1 <= width
-    assert 0.15 * height < y0 <= 0.31 * height  # drops the roof but keeps the head of the player on the far edge
+    assert (
+        0.15 * height < y0 <= 0.31 * height
+    )  # drops the roof but keeps the head of the player on the far edge
     assert 0.84 * height <= y1 < height
 
 
@@ -64,13 +76,17 @@ def test_repeatable_and_leaves_the_frame_alone() -> None:
     before = rgb.copy()
     first, second = detect_court(rgb), detect_court(rgb)
     assert first.crop == second.crop
-    assert np.array_equal(first.polygon, second.polygon) and np.array_equal(first.lines, second.lines)
+    assert np.array_equal(first.polygon, second.polygon) and np.array_equal(
+        first.lines, second.lines
+    )
     assert not np.array_equal(draw_court(rgb, first), rgb)
     assert np.array_equal(rgb, before)
 
 
 @pytest.mark.parametrize("content", ["black", "white", "noise", "horizon"])
-@pytest.mark.parametrize("width, height", [(640, 480), (9, 5), (1, 1), (32, 32), (4000, 33), (33, 4000)])
+@pytest.mark.parametrize(
+    "width, height", [(640, 480), (9, 5), (1, 1), (32, 32), (4000, 33), (33, 4000)]
+)
 def test_no_court_gives_the_whole_frame(width: int, height: int, content: str) -> None:
     rgb = np.full((height, width, 3), 255 * (content != "black"), np.uint8)
     if content == "noise":
@@ -86,7 +102,12 @@ def test_no_court_gives_the_whole_frame(width: int, height: int, content: str) -
 
 
 @pytest.mark.parametrize(
-    "frame", [None, np.zeros((8, 8, 3)), *(np.zeros(shape, np.uint8) for shape in [(8, 8), (8, 8, 4), (0, 8, 3)])]
+    "frame",
+    [
+        None,
+        np.zeros((8, 8, 3)),
+        *(np.zeros(shape, np.uint8) for shape in [(8, 8), (8, 8, 4), (0, 8, 3)]),
+    ],
 )
 def test_other_input_is_refused(frame: np.ndarray) -> None:
     with pytest.raises(ValueError, match="uint8 RGB"):
@@ -111,7 +132,12 @@ def test_command_names_what_it_skips(tmp_path: Path, capsys: pytest.CaptureFixtu
     (tmp_path / "empty.jpg").touch()
     (tmp_path / "folder").mkdir()
     bad = ["text.jpg", "empty.jpg", "folder", "missing.jpg"]
-    assert main([*(str(tmp_path / name) for name in [*bad, "good.png"]), "--out", str(tmp_path / "out")]) == 1
+    assert (
+        main(
+            [*(str(tmp_path / name) for name in [*bad, "good.png"]), "--out", str(tmp_path / "out")]
+        )
+        == 1
+    )
     errors = capsys.readouterr().err
     assert all(f"{name}: skipped" in errors for name in bad)
     assert len(list((tmp_path / "out").iterdir())) == 1
@@ -121,11 +147,17 @@ def test_command_names_what_it_skips(tmp_path: Path, capsys: pytest.CaptureFixtu
     assert "output folder" in capsys.readouterr().err
 
 
-def labelled_frames(path: Path, images: Path, category: str | None = None) -> Iterator[tuple[np.ndarray, list[dict]]]:
+def labelled_frames(
+    path: Path, images: Path, category: str | None = None
+) -> Iterator[tuple[np.ndarray, list[dict]]]:
     coco = json.loads(path.read_text())
     ids = {entry["id"] for entry in coco["categories"] if category in (None, entry["name"])}
     for image in coco["images"]:
-        labels = [a for a in coco["annotations"] if a["image_id"] == image["id"] and a["category_id"] in ids]
+        labels = [
+            a
+            for a in coco["annotations"]
+            if a["image_id"] == image["id"] and a["category_id"] in ids
+        ]
         yield read_rgb(images / image["file_name"]), labels
 
 
@@ -145,7 +177,9 @@ def test_real_crops_keep_people_whole(reference: Path) -> None:
 def test_real_floors_match_their_outlines(reference: Path) -> None:
     folder = reference / "data/court-outlines"
     scores = []
-    for rgb, courts in labelled_frames(folder / "_annotations.coco.json", folder, "basketball-court"):
+    for rgb, courts in labelled_frames(
+        folder / "_annotations.coco.json", folder, "basketball-court"
+    ):
         truth = [np.reshape(part, (-1, 2)) for court in courts for part in court["segmentation"]]
         scores.append(iou(detect_court(rgb).polygon, truth, rgb.shape))
     assert np.median(scores) >= 0.70

@@ -4,7 +4,8 @@ import pytest
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 
-from synthetic import COURT_CLASSES, court_scene, shadow_scene, write_courts, write_shadows
+from support.scenes import write_courts, write_shadows
+from synthetic import COURT_CLASSES, court_scene, shadow_scene
 
 SOBA_FILES = ("annotations/SOBA_train_relation_v2.json", "annotations/SOBA_val_v2.json")
 
@@ -51,7 +52,9 @@ def test_shadow_masks_are_large_and_objects_hide_the_rest(size):
 
 def test_a_light_that_hides_every_shadow_is_drawn_again():
     # Seeds whose first draw, the light's angle, sends shadows straight behind their objects.
-    seeds = [seed for seed in range(2000) if abs(np.random.default_rng(seed).random() - 0.75) < 0.005]
+    seeds = [
+        seed for seed in range(2000) if abs(np.random.default_rng(seed).random() - 0.75) < 0.005
+    ]
     assert all(len(shadow_scene(np.random.default_rng(seed), 96)[1]) for seed in seeds)
 
 
@@ -70,11 +73,15 @@ def test_light_comes_from_all_sides(scenes):
 
 def test_pairing_is_a_real_problem(scenes):
     assert {len(masks) for _, masks in scenes} == {1, 2, 3, 4}
-    detached = [not (grown(solid, 3) & shadow).any() for _, masks in scenes for solid, shadow in masks]
+    detached = [
+        not (grown(solid, 3) & shadow).any() for _, masks in scenes for solid, shadow in masks
+    ]
     assert 0.1 < np.mean(detached) < 0.5
     assert sum(masks[:, 1].sum(0).max() > 1 for _, masks in scenes) >= 5  # overlapping shadows
     grounds = [rgb.mean(2)[~grown(masks.any((0, 1)), 4)] for rgb, masks in scenes]
-    assert sum((ground < 0.65 * np.median(ground)).sum() > 100 for ground in grounds) >= 50  # stains
+    assert (
+        sum((ground < 0.65 * np.median(ground)).sum() > 100 for ground in grounds) >= 50
+    )  # stains
 
 
 @pytest.mark.parametrize("size", [96, 384])
@@ -94,16 +101,31 @@ def test_shadows_read_back_as_soba(tmp_path):
     for name, count in zip(SOBA_FILES, (3, 2)):
         coco = COCO(folder / name)
         assert len(coco.imgs) == count
-        assert {i: category["name"] for i, category in coco.cats.items()} == {1: "Object", 2: "Shadow"}
+        assert {i: category["name"] for i, category in coco.cats.items()} == {
+            1: "Object",
+            2: "Shadow",
+        }
         assert coco.dataset["association"] == [{"id": 1, "name": "Association"}]
         assert len(coco.anns) == 2 * len(coco.dataset["association_anno"])
         for image in coco.imgs.values():
-            assert read_rgb(folder / "SOBA" / image["file_name"]).shape == (image["height"], image["width"], 3)
-            objects, shadows = (coco.loadAnns(coco.getAnnIds(image["id"], category)) for category in (1, 2))
-            unions = [union for union in coco.dataset["association_anno"] if union["image_id"] == image["id"]]
+            assert read_rgb(folder / "SOBA" / image["file_name"]).shape == (
+                image["height"],
+                image["width"],
+                3,
+            )
+            objects, shadows = (
+                coco.loadAnns(coco.getAnnIds(image["id"], category)) for category in (1, 2)
+            )
+            unions = [
+                union
+                for union in coco.dataset["association_anno"]
+                if union["image_id"] == image["id"]
+            ]
             # The official tools pair by order, ours by number: the two must agree.
             for number, records in enumerate(zip(objects, shadows, unions, strict=True), 1):
-                solid, shadow, union = masks = [coco_mask.decode(record["segmentation"]) for record in records]
+                solid, shadow, union = masks = [
+                    coco_mask.decode(record["segmentation"]) for record in records
+                ]
                 assert np.array_equal(solid | shadow, union)
                 for record, mask in zip(records, masks):
                     assert (record["association"], record["area"]) == (number, mask.sum())
@@ -122,7 +144,9 @@ def test_courts_read_back_as_coco(tmp_path):
         for ball in balls:
             rgb = read_rgb(folder / "images" / coco.imgs[ball["image_id"]]["file_name"])
             red, green, blue = rgb[coco.annToMask(ball) == 1].mean(0)
-            assert red > 2 * green > 2 * blue  # orange: the mask fits, and the channels are in order
+            assert (
+                red > 2 * green > 2 * blue
+            )  # orange: the mask fits, and the channels are in order
 
 
 def test_val_depends_on_the_seed_alone_and_is_not_in_train(tmp_path):
@@ -130,7 +154,10 @@ def test_val_depends_on_the_seed_alone_and_is_not_in_train(tmp_path):
         folder = tmp_path / f"{train}-{seed}"
         write_shadows(folder, train, val=2, size=64, seed=seed)
         splits = (COCO(folder / name).imgs.values() for name in SOBA_FILES)
-        return [{(folder / "SOBA" / image["file_name"]).read_bytes() for image in images} for images in splits]
+        return [
+            {(folder / "SOBA" / image["file_name"]).read_bytes() for image in images}
+            for images in splits
+        ]
 
     train, val = write(train=4, seed=0)
     assert len(train | val) == 6

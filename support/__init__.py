@@ -1,0 +1,1 @@
+"""What a reader of the papers can skip, one job a file."""

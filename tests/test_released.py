@@ -1,0 +1,88 @@
+"""What was stored or written with release 0.1.0 (format 1) still works. Its code comes from git."""
+
+import io
+import re
+import subprocess
+import sys
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, iou
+
+import train
+from fis import read_checkpoint
+from inference import Predictor
+from support.labels import read_annotations
+
+pytestmark = pytest.mark.slow
+
+# Trains from the given options, keeps the state after all steps but the last, and predicts.
+SCRIPT = """
+import shutil, sys, torch, data, fis, inference, predict, roi, train, trainer
+from pathlib import Path
+
+update = trainer.Trainer.update
+def keep_a_copy(self, parts):
+    if self.step == self.steps - 1:
+        shutil.copytree("run", "unfinished")
+    return update(self, parts)
+trainer.Trainer.update = keep_a_copy
+train.main([*sys.argv[1:], "--out", "run"])
+image = next(Path("run/scenes").rglob("val-00001.jpg"))
+model = fis.FIS.load("run/last.pt")
+predictor = inference.Predictor(model, threshold=0, precision="fp32")
+found = roi.detect(predictor, data.read_image(image))
+torch.save([str(image), found.scores, found.masks], "found.pt")
+predict.main([str(image), "--weights", "run/last.pt", "--threshold", "0", "--out", "out"])
+"""
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    archive = subprocess.run(["git", "archive", "843ccbc"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("the history of the repository is not here")
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_its_porting_examples_run_unchanged(release, index):
+    page = (release / "docs/porting.md").read_text("utf-8")
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[index], names := {})
+    assert names["figures"]["soap50_segm"] == 100 if index == 1 else names["loss"].isfinite()
+
+
+@pytest.mark.parametrize("task", ["--size 64", "--task court --size 96 --window 64 --repeat 1"])
+def test_its_runs_predict_the_same_and_resume(release, tmp_path, task):
+    options = f"{task} --backbone none --scenes 4 --epochs 11 --batch 4 --swa --points 64"
+    options += " --precision fp32 --device cpu --eval-every 11 --save-every 0"
+    code = f"import sys; sys.path.insert(0, {str(release)!r})\n{SCRIPT}"
+    subprocess.run([sys.executable, "-c", code, *options.split()], cwd=tmp_path, check=True)
+
+    image, scores, masks = torch.load(tmp_path / "found.pt")
+    found = Predictor(tmp_path / "run/last.pt", threshold=0, precision="fp32")(tmp_path / image)
+    assert len(found) > 0
+    np.testing.assert_allclose(found.scores, scores, atol=1e-3)
+    for pair in masks[:3]:
+        assert np.nan_to_num(iou(found.masks, pair), nan=1).min(1).max() > 0.99
+    assert read_annotations(tmp_path / "out/predictions.json", pairs="court" not in task).fates
+
+    start = read_checkpoint(tmp_path / "unfinished/last.pt")[2]
+    train.train(tmp_path / "unfinished", resume=True, device="cpu")
+    ours, theirs = (
+        read_checkpoint(tmp_path / name / "last.pt")[2] for name in ("unfinished", "run")
+    )
+    assert start["counters"][0] == 10 and ours["counters"] == theirs["counters"]
+    moments = [
+        [state["exp_avg_sq"].sum() for state in run["optimizer"]["state"].values()]
+        for run in (ours, theirs)
+    ]
+    assert np.median(np.divide(*moments)) == pytest.approx(1, abs=0.1)
+    assert ours["log"]["rows"][0]["loss"] == pytest.approx(
+        theirs["log"]["rows"][0]["loss"], rel=0.05
+    )

@@ -1,0 +1,1 @@
+"""Commands beyond the everyday ones. Run them as `python -m tools.look` or `fis look`."""

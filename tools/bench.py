@@ -1,0 +1,376 @@
+"""Time each feature through the interface that users call, beside plain ways to do the same."""
+
+import io
+import json
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pycocotools import mask as coco
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from torch.utils.flop_counter import FlopCounterMode
+from torchvision.models.detection import maskrcnn_resnet50_fpn
+from torchvision.ops import deform_conv2d
+
+import data
+import evaluate
+import predict
+import synthetic
+import train
+from court import detect_court
+from fis import FIS, VARIANTS, Config, DeformConv
+from inference import Predictor
+from metrics import FILES
+from support import machine, options, scenes, starting
+from support.coco_file import PAIR_CATEGORIES
+from support.images import read_image, write_image
+from support.labels import read_annotations
+from support.launcher import module_of
+from support.masks import draw_mask, encode
+from support.outputs import single_output
+from support.scoring import ground_truth
+from support.video import Video, VideoWriter
+
+KEPT = 10  # detections an image, whatever the weights
+MIXED = (480, 640), (683, 1024), (1024, 768), (154, 220), (720, 1280), (2736, 3648), (600, 600)
+MIXED_SIZES = [*MIXED, (427, 640)]
+# A child inherits its parent's peak memory, so a small process starts the one that is measured.
+WATCHER = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+Rows = Iterator[tuple[str, float, str]]  # what, figure, unit
+
+
+def timed(function: Callable[[], Any], runs: int = 5, warm_up: int = 1) -> float:
+    """The median, in milliseconds."""
+    times = []
+    for _ in range(warm_up + runs):
+        start = time.perf_counter()
+        with redirect_stdout(io.StringIO()):
+            function()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        times.append(1000 * (time.perf_counter() - start))
+    return median(times[warm_up:])
+
+
+def command(title: str, name: str, *arguments: Any) -> Rows:
+    """The time and the peak memory of a command in a new process."""
+    line = [sys.executable, "-c", WATCHER, sys.executable, "-m", module_of(name), *arguments]
+    start = time.perf_counter()
+    printed = subprocess.run(list(map(str, line)), check=True, capture_output=True).stdout
+    yield f"{title}, with start-up", time.perf_counter() - start, "s"
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    yield f"{title}, peak memory", int(printed.split()[-1]) / unit, "MiB"
+
+
+def masks(predictor: Predictor, image: Any) -> torch.Tensor:
+    return predictor(image).masks
+
+
+def scene(height: int, width: int) -> np.ndarray:
+    return cv2.resize(synthetic.shadow_scene(np.random.default_rng(0), 384)[0], (width, height))
+
+
+def write_photos(folder: Path, sizes: list[tuple[int, int]]) -> Path:
+    """Scenes of these sizes, and the annotation file that it returns."""
+
+    def photo(number: int, size: tuple[int, int]) -> scenes.Scene:
+        rgb, pairs = synthetic.shadow_scene(np.random.default_rng(number), min(*size, 384))
+        resized = [[draw_mask(encode(mask), size) for mask in pair] for pair in pairs]
+        return scenes.pair_scene(cv2.resize(rgb, size[::-1]), np.array(resized))
+
+    photos = (photo(number, size) for number, size in enumerate(sizes))
+    scenes.write_scenes(folder / "labels.json", folder, photos, PAIR_CATEGORIES, "photo")
+    return folder / "labels.json"
+
+
+class Bench:
+    """Each name in PARTS is a method that yields its figures."""
+
+    PARTS = "api", "plus", "commands", "scoring", "training", "court", "parts"
+
+    def __init__(self, args: Namespace, folder: Path, device: torch.device) -> None:
+        self.args = args
+        self.folder = folder
+        self.device = device
+        self.size = (640, 853) if device.type == "cpu" else (800, 1216)
+        self.time = partial(timed, runs=7 if device.type == "cpu" else 50, warm_up=4)
+        self.machine = ["--device", args.device, "--precision", args.precision]
+        torch.manual_seed(0)
+        self.d1 = FIS.load(args.weights) if args.weights else FIS(Config())
+        config = Config(size=384, max_size=640, dinov2=True, **VARIANTS["plus"])
+        self.ours = FIS.load(args.plus_weights) if args.plus_weights else FIS(config)
+
+    def predictor(self, model: FIS, **given: Any) -> Predictor:
+        defaults = {"threshold": 0, "limit": KEPT, "precision": self.args.precision}
+        return Predictor(model, device=self.args.device, **defaults | given)
+
+    def mask_rcnn(self, dtype: torch.dtype, **sizes: int) -> Callable[[np.ndarray], Any]:
+        """torchvision's, with random weights, made to keep as many masks as we do."""
+        kept = {"box_score_thresh": 0, "box_detections_per_img": 2 * KEPT}
+        model = maskrcnn_resnet50_fpn(weights_backbone=None, **kept, **sizes)
+        model.eval().to(self.device)
+
+        def run(rgb: np.ndarray) -> Any:
+            image = torch.from_numpy(rgb).to(self.device).permute(2, 0, 1).contiguous()
+            with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
+                return model([image / 255])
+
+        return run
+
+    @torch.no_grad()
+    def api(self) -> Rows:
+        """d1, from a host image to full-size masks on the device."""
+        height, width = self.size
+        rgb = scene(height, width)
+        where = f"{height}x{width}"
+        half = machine.pick_dtype(self.args.precision, self.device)
+        baselines = {}
+        for dtype in dict.fromkeys([torch.float32, half]):
+            rcnn = self.mask_rcnn(dtype, min_size=height, max_size=width)
+            baselines[dtype] = self.time(partial(rcnn, rgb), warm_up=1)
+            yield f"Mask R-CNN R50-FPN, {dtype}, {where}", baselines[dtype], "ms"
+
+        model = FIS(replace(self.d1.config, size=height, max_size=2 * height))
+        model.load_state_dict(self.d1.state_dict())
+        model.eval().to(self.device)
+        image = torch.from_numpy(rgb).permute(2, 0, 1).contiguous()[None]
+
+        def plain() -> torch.Tensor:
+            logits = model(image.to(self.device)).predictions[-1].masks[0, :KEPT]
+            return F.interpolate(logits, scale_factor=8, mode="bilinear") > 0
+
+        with FlopCounterMode(display=False) as counter:
+            plain()
+        yield f"plain network, float32, {where}", self.time(plain, warm_up=0), "ms"
+
+        ways: dict[str, dict] = {"float32": {"precision": "fp32"}, "default": {}}
+        ways |= {"compiled": {"compile": True}} if self.args.compile else {}
+        for name, way in ways.items():
+            fast = self.predictor(model, **way)
+            took = self.time(partial(masks, fast, rgb))
+            yield f"Predictor, {name}, {where}", took, "ms"
+            equal = baselines[torch.float32 if name == "float32" else half]
+            yield "  against Mask R-CNN at equal precision", equal / took, "x"
+            yield "  against Mask R-CNN in float32", baselines[torch.float32] / took, "x"
+        share = counter.get_total_flops() / took / self.convolution_rate(half)
+        yield "  as a share of the rate of one large convolution", 100 * share, "%"
+
+        photos = [scene(500, side) for side in range(400, 760, 60)]
+        new = median(timed(partial(masks, fast, photo), 1, 0) for photo in photos)
+        yield "  each shape new", new, "ms"
+        for size in ((154, 220), (3000, 4000)):
+            yield f"  from a photo of {size}", timed(partial(masks, fast, scene(*size)), 3), "ms"
+        deep = self.predictor(FIS(replace(model.config, layers=3)), **way)
+        yield f"  d3, {where}", self.time(partial(masks, deep, rgb)), "ms"
+
+    def convolution_rate(self, dtype: torch.dtype) -> float:
+        """Operations a millisecond, of a 3x3 convolution on 256 maps of 160x216."""
+        layout: Any = {"device": self.device, "dtype": dtype, "memory_format": torch.channels_last}
+        x = torch.randn(1, 256, 160, 216).to(**layout)
+        weight = torch.randn(256, 256, 3, 3).to(**layout)
+        return 2 * weight.numel() * 160 * 216 / self.time(lambda: F.conv2d(x, weight, padding=1))
+
+    @torch.no_grad()
+    def plus(self) -> Rows:
+        """From a photo's file to its masks, each model at its default size and precision."""
+        rcnn = self.mask_rcnn(torch.float32)
+        fast = self.predictor(self.ours, threshold=0.5 if self.args.plus_weights else 0)
+        for size in ((768, 1024), (1080, 1920), (3000, 4000)):
+            path = self.folder / "photo.jpg"
+            source = read_image(self.args.photo) if self.args.photo else scene(*size)
+            write_image(path, cv2.resize(source, size[::-1]))
+            took = self.time(partial(masks, fast, path))
+            yield f"plus, a JPEG of {size}", took, "ms"
+            baseline = timed(lambda: rcnn(read_image(self.folder / "photo.jpg")), 3)
+            yield "  against Mask R-CNN in float32", baseline / took, "x"
+
+    def commands(self) -> Rows:
+        """With `plus`."""
+        self.ours.save(self.folder / "model.pt")
+        weights = ["--weights", str(self.folder / "model.pt"), *self.machine]
+        everything = [*weights, "--out", str(self.folder / "out"), "--threshold", "0"]
+        few = [*everything, "--limit", str(KEPT)]
+        labels = write_photos(self.folder / "mixed", MIXED_SIZES)
+        yield from command("predict.py, 8 photos of mixed sizes", "predict", labels.parent, *few)
+        yield from command("evaluate.py, the same", "evaluate", "--annotations", labels, *weights)
+        large = write_photos(self.folder / "large", [(3000, 4000)]).parent
+        yield from command("predict.py, 12 megapixels, threshold 0", "predict", large, *everything)
+
+        video = self.args.video or self.folder / "clip.mp4"
+        if not self.args.video:
+            writer = VideoWriter(video, 30)
+            for i in range(40):
+                writer.write(np.roll(scene(720, 1280), 4 * i, axis=1))
+            writer.close()
+        rgb = read_image(video, 0)
+        took = self.time(partial(masks, self.predictor(self.ours), rgb))
+        yield f"Predictor, a frame of {rgb.shape[:2]}", 1000 / took, "fps"
+        frames = Video(video).announced
+        took = timed(partial(predict.main, [str(video), *few]), 1, 0)
+        yield f"predict.py, {frames} such frames, all included", 1000 * frames / took, "fps"
+
+    def scoring(self) -> Rows:
+        """Result files to figures, on generated files or on --results."""
+        for count in (1600, 160):
+            labels = write_photos(self.folder / f"score{count}", [(96, 128)] * count)
+            results = labels.parent
+            ground_truth(read_annotations(labels, pairs=True)).write(results)
+            run = partial(evaluate.evaluate, labels, results=results, images=results)
+            yield f"evaluate, loading and scoring {count} images", timed(run, 3, 0), "ms"
+        labels, results = self.args.results or (labels, results)
+
+        def official() -> None:
+            truth = COCO()
+            truth.dataset = {"info": {}} | json.loads(labels.read_bytes())
+            for number, entry in enumerate(truth.dataset["annotations"], start=1):
+                entry.update({"id": number, "iscrowd": 0, "area": entry.get("area", 1)})
+            truth.createIndex()
+            for kind in ("segm", "bbox"):
+                scorer = COCOeval(truth, truth.loadRes(str(results / FILES[0])), kind)
+                scorer.evaluate()
+                scorer.accumulate()
+
+        ours = partial(evaluate.evaluate, labels, results=results)
+        yield "evaluate, all six scores", timed(ours, 3), "ms"
+        yield "COCOeval, the two instance APs", timed(official, 3), "ms"
+
+    def training(self) -> Rows:
+        """A step of each variant's recipe for photos, and the memory of a short run."""
+        path = write_photos(self.folder / "train", MIXED_SIZES)
+        labels = read_annotations(path, pairs=True)
+        for variant in ("d1", "plus"):
+            given = {"train": path, "variant": variant, "precision": self.args.precision}
+            settings = train.choose_settings(given, len(labels.records), self.device)
+            config = starting.configure(settings, labels)
+            batches = train.make_batches(settings, labels, config)
+            yield f"{variant}, loading a batch", timed(partial(batches.__getitem__, 0), 3), "ms"
+
+            batch = batches[0]
+            if variant == "d1":
+                box = 0, 0, *self.size[::-1]
+                records = labels.records[: settings.batch]
+                samples = [data.cut(r, read_image(r.path), 2, self.size, box) for r in records]
+                batch = [data.collate(samples)]
+            trainer = train.Trainer(FIS(config), settings, 10**6, self.device, self.args.compile)
+            on_gpu = self.device.type == "cuda"
+            if on_gpu:
+                torch.cuda.reset_peak_memory_stats()
+            took = timed(partial(trainer.update, batch), 20 if on_gpu else 3)
+            yield f"{variant}, a step of {tuple(batch[0].images.shape)}", took, "ms"
+            if on_gpu:
+                yield "  peak GPU memory", torch.cuda.max_memory_allocated() / 2**20, "MiB"
+            run = ["--train", path, "--variant", variant, "--epochs", 1, *self.machine]
+            out = self.folder / variant
+            yield from command(f"train.py, {variant}, one epoch", "train", *run, "--out", out)
+
+    def court(self) -> Rows:
+        """MISS's Table 2: time and memory, with and without the crop and augmentation."""
+        scenes.write_courts(self.folder / "courts", 1, 1, size=1234)
+        labels = read_annotations(self.folder / "courts/train.json", pairs=False)
+        frame = self.args.frame or labels.records[0].path
+        rgb = read_image(frame)
+        yield f"detect_court, {rgb.shape[:2]}", timed(partial(detect_court, rgb), 15), "ms"
+
+        for variant, weights in (("d1", None), ("plus", self.args.court_weights)):
+            given = {"task": "court", "train": "train.json", "variant": variant}
+            config = starting.configure(train.choose_settings(given, 1, self.device), labels)
+            model = FIS.load(weights) if weights else FIS(config)
+            ways: dict[str, dict] = {"the crop": {}}
+            if variant == "plus":
+                views = {"flip": True, "scales": (1, 1.25)}
+                ways["the whole frame"] = {"court": False}
+                ways["the crop, augmented"] = views
+                ways["the whole frame, augmented"] = views | {"court": False}
+            for name, way in ways.items():
+                run = partial(self.predictor(model, threshold=0.5, limit=100, **way), rgb)
+                yield f"{variant} on {name}", timed(run, 3), "ms"
+                yield "  peak memory of its tensors", self.tensor_memory(run), "MiB"
+
+    def tensor_memory(self, function: Callable[[], Any]) -> float:
+        """The most that the function's tensors take at once, without the weights, in MiB."""
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            function()
+            return (torch.cuda.max_memory_allocated() - before) / 2**20
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            function()
+        events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]  # type: ignore[union-attr]
+        events.sort(key=lambda event: event.start_ns())
+        return np.cumsum([event.nbytes() for event in events]).max() / 2**20
+
+    @torch.no_grad()
+    def parts(self) -> Rows:
+        """Each piece that we wrote although a library has it, against that library's."""
+        conv = DeformConv(256, 256, 3, padding=1, bias=False).to(self.device)
+        x = torch.randn(1, 256, 40, 54, device=self.device)
+        theirs = timed(lambda: deform_conv2d(x, conv.offset(x), conv.weight, padding=(1, 1)))
+        yield "DeformConv against torchvision's, float32", theirs / timed(lambda: conv(x)), "x"
+
+        mask = synthetic.shadow_scene(np.random.default_rng(0), 384)[1][0, 0]
+        rle: Any = encode(draw_mask(encode(mask), (3000, 4000)))
+        theirs = timed(lambda: cv2.resize(coco.decode(rle).T, (800, 1067), interpolation=0))
+        ours = timed(lambda: draw_mask(rle, (800, 1067)))
+        yield "draw_mask against decoding and resizing, 12 megapixels", theirs / ours, "x"
+
+        found = self.predictor(self.d1, size=384)(scene(3000, 4000))
+        theirs = timed(lambda: F.interpolate(found.logits, found.size, mode="bilinear") > 0, 3)
+        ours = timed(lambda: found[:].masks, 3)
+        yield "Found.masks against interpolate, 12 megapixels", theirs / ours, "x"
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=Bench.PARTS, default=Bench.PARTS)
+    add("--json", type=Path, help="write the figures here")
+    add("--weights", type=Path, help="a d1 checkpoint (default: random, with ragged masks)")
+    add("--plus-weights", type=Path, help="a plus checkpoint (default: random)")
+    add("--court-weights", type=Path, help="a plus checkpoint for courts (default: random)")
+    add("--photo", type=Path, help="in place of a generated one")
+    add("--video", type=Path, help="in place of a generated one")
+    add("--frame", type=Path, help="a court, in place of a generated one")
+    add("--results", type=Path, nargs=2, metavar=("A.json", "DIR"), help="files to score")
+    options.add_overwrite(parser)
+    options.add_machine_options(parser)
+    args = parser.parse_args(argv)
+    if args.json:
+        inputs = [args.weights, args.plus_weights, args.court_weights, *(args.results or [])]
+        outputs = single_output(args.json, inputs, args.overwrite)
+
+    device = machine.pick_device(args.device)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    hardware = f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    print(hardware)
+    figures = []
+    with tempfile.TemporaryDirectory() as folder, machine.current(device):
+        bench = Bench(args, Path(folder), device)
+        for part in args.only:
+            for what, figure, unit in getattr(bench, part)():
+                print(f"{part:9}{what:66}{figure:9.2f} {unit}", flush=True)
+                figures.append({"part": part, "what": what, "figure": figure, "unit": unit})
+    if args.json:
+        report = {"hardware": hardware, "figures": figures}
+        outputs.write(args.json, json.dumps(report, indent=1).encode())
+
+
+if __name__ == "__main__":
+    options.run(main)
