@@ -120,7 +120,7 @@ def crop_box(
     size = max(width, height)
 
     left = min(min_w, hull_xs.min()) - SIDEROOM * size
-    right = max(max_w, hull_xs.max()) + SIDEROOM * size
+    right = max(max_w, hull_xs.max()) + SIDEROOM * size  # the paper prints min_w here
     top = far - HEADROOM * size  # the paper's 50 pixels, grown to the height of a person
     bottom = min(max_h, near + FOOTROOM * size)
     bottom = max(bottom, near + MIN_FOOTROOM * size)  # max_h must not cut the floor itself

@@ -93,7 +93,7 @@ def paper_view(record: Record, rng: np.random.Generator, config: Config, paste: 
 
 
 def paste_pair(sample: Sample, rng: np.random.Generator, min_area: float = 1200) -> Sample:
-    """Shadow-aware copy-paste: one of the pairs again, a little beside itself and behind."""
+    """Shadow-aware copy-paste: one of the pairs again, a little beside itself and farther."""
     image, masks, labels = sample
     chosen = rng.integers(len(masks))
     thing, shadow = masks[chosen]
@@ -106,7 +106,7 @@ def paste_pair(sample: Sample, rng: np.random.Generator, min_area: float = 1200)
         canvas = image.shape[1::-1]
         return cv2.warpAffine(array.astype(np.uint8), matrix, canvas, flags=cv2.INTER_NEAREST)
 
-    new_thing = (shift(thing) > 0) & ~thing
+    new_thing = (shift(thing) > 0) & ~thing  # behind its original, and over anything else
     lit_ground = ~masks.any((0, 1)) & ~new_thing
     new_shadow = (shift(shadow) > 0) & lit_ground
     if min(new_thing.sum(), new_shadow.sum()) < min_area:
@@ -202,6 +202,8 @@ class CourtView:
     """
 
     ZOOM = 0.75, 1.25
+    COPIES_A_WINDOW = 5  # at most
+    COPIES_A_CROP = 14
     DONORS = 2000  # at most about so many are kept
     CACHE = 256 * 2**20  # bytes of decoded frames
 
@@ -225,7 +227,8 @@ class CourtView:
             room -= frame.nbytes
             if room >= 0:
                 self.frames[record.id] = frame
-            if i % donating == 0:
+            placeable = self.courts[record.id].found or paste == "simple"  # roles need a floor
+            if i % donating == 0 and placeable:
                 self.gather_donors(record, frame)
         self.growth = miss.fit_growth(self.donors)
 
@@ -276,13 +279,14 @@ class CourtView:
             self.donors if pasting else [],
             rng,
             roles=self.roles(record),
-            copies=5 if self.side else 14,
+            copies=self.COPIES_A_WINDOW if self.side else self.COPIES_A_CROP,
             zoom=zoom,
             growth=self.growth,
             anywhere=self.paste == "simple",
             **self.options,
         )
-        sample = Sample(relight(image, rng), masks[:, None], labels)
+        image = relight(image, rng)  # ours: other halls have other light
+        sample = Sample(image, masks[:, None], labels)
         return sample.flipped() if rng.random() < 0.5 else sample
 
 

@@ -32,12 +32,16 @@ class Resize(nn.Module):
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """RGB (H, W, 3) uint8 to the network's input (1, 3, ., .), and a blank map (H, W)."""
         size = image.shape[:2]
-        edges: Any = self.config.size, self.config.max_size
+        short: Any = self.config.size
+        long: Any = self.config.max_size
         if self.config.window:  # such a model takes one window, which the caller has scaled
-            edges = torch.sym_min(*size), torch.sym_max(*size)
+            short = torch.sym_min(*size)
+            long = torch.sym_max(*size)
+        height, width = scaled_size(size, short, long, unit=STRIDE)
         pixels = image.permute(2, 0, 1)[None].float()
-        pixels = candidates.resize_image(pixels, scaled_size(size, *edges, unit=STRIDE))
-        return pixels.round(), image.new_zeros(size)  # Predictor resizes bytes
+        for step in ((size[0], width), (height, width)):  # on bytes, PyTorch rounds after each axis
+            pixels = (candidates.resize_image(pixels, step) + 0.5).floor()
+        return pixels, image.new_zeros(size)
 
 
 class Detect(nn.Module):
@@ -55,11 +59,10 @@ class Detect(nn.Module):
             outputs = last_outputs(self.model, pixels)
         size = pixels.shape[2:]
         found = candidates.read_candidates(outputs, 0, size, self.threshold, config.plus)
-        scores, order = candidates.mask_scores(found, config).mean(1).sort(descending=True)
+        scores, order = candidates.mask_scores(found, config.plus).mean(1).sort(descending=True)
 
         # The best goes through to the end in any case: runtimes mishandle empty tensors.
-        likely = (scores >= scores[:1].clamp(max=self.threshold)).nonzero()[:, 0]
-        torch._check(likely.shape[0] > 0)
+        likely = candidates.indices_of(scores >= scores[:1].clamp(max=self.threshold))
         scores = scores[likely]
         order = order[likely]
         masks = F.interpolate(found.logits[order], photo.shape, mode="bilinear") > 0

@@ -6,10 +6,10 @@ With one mask (P = 1) it is FastInst, the segmenter that we put under MISS.
 Shapes
     B     images of H x W pixels, padded to multiples of 32
     h, w  cells at stride 8; L = h * w
-    Q     IA-guided queries (the paper's N_a); N counts the auxiliary ones too
+    Q     IA-guided queries (N_a); N counts the auxiliary ones too, so the paper's Q is (N, D)
     P     masks a query
     C     classes; shadow pairs are a single class
-    D     channels, 256 in the paper
+    D     channels, 256 in the paper (the D of its Eq. 5 is our `layers`)
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ HEAD_DIM = 32  # so 8 attention heads at D = 256
 class Config:
     """All that prediction needs besides the weights. The defaults are FIS-D1."""
 
-    layers: int = 1  # association layers: the digit in FIS-D1, and the D of Eq. 5
+    layers: int = 1  # association layers: the digit in FIS-D1
     task: str = "shadow"  # or "instances", or "court"
     classes: tuple[str, ...] = ("pair",)
     category_ids: tuple[int | str, ...] = (1,)
@@ -300,7 +300,8 @@ def select_cells(activation: Tensor) -> Tensor:
     best_nearby = F.max_pool2d(probability, 3, stride=1, padding=1)
     is_peak = (probability == best_nearby) & (probability > 1e-6)
 
-    score = (probability + is_peak).amax(1).flatten(1)  # (B, L/4)
+    score = probability + is_peak  # adding 1 ranks the peaks first
+    score = score.amax(1).flatten(1)  # (B, L/4)
     count = torch.sym_min(QUERIES, score.shape[1])  # a tiny image has fewer cells
     return score.topk(count).indices
 
@@ -422,8 +423,8 @@ class AssociationLayer(nn.Module):
 
     def forward(self, state: State, visible: Tensor) -> State:
         """The next state. `visible` (B, Q, P, h, w) marks the pixels that a query may read."""
-        visible = visible.flatten(3)
-        visible = F.pad(visible, (0, 0, 0, 0, 0, AUXILIARY_QUERIES))  # (B, N, P, L)
+        visible = visible.flatten(3)  # (B, Q, P, L)
+        visible = F.pad(visible, (0, 0, 0, 0, 0, AUXILIARY_QUERIES))  # they get empty masks
         visible = visible | ~visible.any(3, keepdim=True)  # a query with no mask reads all
 
         queries = state.queries
@@ -466,7 +467,8 @@ class Head(nn.Module):
 
     def forward(self, state: State, grid: Sequence[int]) -> Prediction:
         """Classes (B, Q, C + 1) and masks (B, Q, P, h, w), where `grid` is (h, w)."""
-        queries = self.norm(state.queries[:, :-AUXILIARY_QUERIES])  # these predict nothing
+        queries = state.queries[:, :-AUXILIARY_QUERIES]  # the auxiliary ones predict nothing
+        queries = self.norm(queries)
         embedding = self.embed(queries)  # (B, Q, D), one for both object and shadow
 
         masks = []
@@ -493,7 +495,10 @@ class Output(NamedTuple):
 
 
 class AssociationDecoder(nn.Module):
-    """From E3 and E4 to a class and P masks for each query. `paths` is a synonym of `parts`."""
+    """From E3 and E4 to a class and P masks for each query.
+
+    `paths` is another keyword for `parts`, and has nothing to do with the dual path.
+    """
 
     def __init__(
         self, layers: int = 1, classes: int = 1, parts: int = 2, dim: int = 256, *, paths: int = 0
@@ -505,7 +510,8 @@ class AssociationDecoder(nn.Module):
             nn.ReLU(),
             nn.Conv2d(dim, classes + 1, 1),
         )
-        # One table of position embeddings, stretched over any image. Noise would drown E3.
+        # One 10 x 10 table of position embeddings (the root of Q), stretched over any image.
+        # It starts at zero, because random values would swamp the features at first.
         self.positions = nn.Parameter(torch.zeros(1, dim, 10, 10))
         self.auxiliary = nn.Parameter(torch.randn(AUXILIARY_QUERIES, dim))
         self.auxiliary_at = nn.Parameter(torch.randn(AUXILIARY_QUERIES, dim))  # their positions
@@ -542,6 +548,7 @@ class AssociationDecoder(nn.Module):
         """GT mask-guided learning (Sections 2.3 and 3.3.3): one more prediction a layer.
 
         Each layer runs again on its own output, attending within true_masks (B, Q, P, h, w).
+        Its output, not its input: that is what FastInst's code does.
         """
         grid = true_masks.shape[-2:]
         predictions = []
@@ -577,7 +584,7 @@ class FIS(nn.Module):
         if config.parts == 2 and not config.plus:  # Section 3.3.1: E3 to the offset map V
             self.direction = nn.Conv2d(config.dim, 2, 3, padding=1)
 
-        # Not in the paper: see "Ours" below.
+        # Not in FastInstShadow, and explained further down.
         self.fine = FineHead(self.backbone.channels, config) if config.plus else None
         self.assistant = Assistant(config) if config.composite else None
 
@@ -626,7 +633,7 @@ class FIS(nn.Module):
         write_checkpoint(path, self.config, self.state_dict(), training)
 
 
-# Ours. FastInstShadow ends here: d1, d2 and d3 use nothing from this line to "Weights".
+# Ours, for --variant plus. FastInstShadow ends here: its reader can skip to "Weights".
 
 
 class Anchors(NamedTuple):
@@ -793,6 +800,9 @@ class DinoBackbone(ResNet50d):
                 x = F.layer_norm(tokens[:, prefix.shape[1] :], [vit.embed_dim])
                 maps.append(x.unflatten(1, (rows, cols)).permute(0, 3, 1, 2))
         return maps
+
+
+# MISS, Section 2: the composite backbone, for --composite
 
 
 class Assistant(nn.Module):

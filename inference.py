@@ -286,7 +286,7 @@ class Predictor:
         else:
             detected = self.detect_in_views(image, passes)
 
-        scores = candidates.mask_scores(detected, self.config)
+        scores = candidates.mask_scores(detected, self.config.plus)
         found = Found(detected.labels, scores, detected.logits, crop, rgb, self.config, court)
         found = found.best(self.threshold, max(self.limit, DETECTIONS))
         if court:
@@ -310,7 +310,7 @@ class Predictor:
         """One pass over the whole image (1, 3, H, W)."""
         outputs = only.network(candidates.resize_image(image, only.size))
         drop = self.drops_repeats(only.network)
-        return candidates.read_candidates(outputs, 0, only.size, self.threshold, drop)
+        return candidates.read_candidates(outputs, 0, only.size, self.threshold, drop, self.limit)
 
     def detect_in_views(self, image: Tensor, passes: list[Pass]) -> Candidates:
         """Every window of every pass over the image (1, 3, H, W), fused by their vote."""
@@ -320,7 +320,8 @@ class Predictor:
         for each in passes:
             for detected, window, weight in self.windows(image, each):
                 ballot.add(detected, window, weight / len(passes), each.flip)
-        return Candidates(*(tensor.to(self.device) for tensor in ballot.fused(self.config.parts)))
+        fused = ballot.fused(self.config.parts, max(self.limit, DETECTIONS))
+        return Candidates(*(tensor.to(self.device) for tensor in fused))
 
     def windows(self, image: Tensor, each: Pass) -> Iterator[tuple[Candidates, Any, Tensor]]:
         """A pass's windows: what each found, its rows and columns of cells, and its weight."""

@@ -52,7 +52,10 @@ class Targets(NamedTuple):
 
 
 class Match(NamedTuple):
-    """Query `query[m]` of image `image[m]` answers for instance `target[m]`. Each is (M,)."""
+    """Query `query[m]` of image `image[m]` answers for instance `target[m]`. Each is (M,).
+
+    In the matching of the activation map, every cell counts as a query.
+    """
 
     image: Tensor
     query: Tensor
@@ -92,12 +95,15 @@ def direction_loss(offsets: Tensor, last: Prediction, targets: Targets, matched:
     logits = last.masks[matched.image, matched.query, 0].detach()  # (M, h, w) of the objects
     threshold = logits.amax((1, 2), keepdim=True).clamp(max=0)  # an empty mask keeps its peak
     object_centre = centroid(logits >= threshold)  # (M, 2)
-    shadow_centre = centroid(targets.masks[:, 1])[matched.target]
+    shadows = targets.masks[:, 1]
+    shadow_centre = centroid(shadows)[matched.target]
+    has_shadow = shadows.amax((1, 2))[matched.target, None]  # a window may have cut it off
 
     offset = read_points(offsets[matched.image], object_centre[:, None])[..., 0]  # (M, 2)
     theta_p = in_cells(object_centre, offsets) + offset
     theta_g = in_cells(shadow_centre, offsets)
-    return DIRECTION * F.smooth_l1_loss(theta_p, theta_g, beta=BETA, reduction="sum")
+    loss = F.smooth_l1_loss(theta_p, theta_g, beta=BETA, reduction="none")  # (M, 2)
+    return DIRECTION * (loss * has_shadow).sum()
 
 
 # Section 3.3.2: box-aware mask loss
@@ -266,7 +272,7 @@ def prediction_loss(
     logits = prediction.masks[matched.image, matched.query]  # (M, P, h, w)
     logits = logits.flatten(0, 1)[:, None].float()  # (M * P, 1, h, w): both parts alike
     masks = targets.masks
-    if len(matched.target) < len(masks):  # matches keep the targets' order
+    if len(matched.target) < len(masks):  # otherwise this copy would change nothing
         masks = masks[matched.target]
     masks = masks.flatten(0, 1)  # (M * P, H, W)
 
@@ -282,7 +288,10 @@ def prediction_loss(
 
 
 def guide_masks(output: Output, targets: Targets, matched: Match) -> Tensor:
-    """Each query's true masks (B, Q, P, h, w), for the guided pass. The unmatched get none."""
+    """Each query's true masks (B, Q, P, h, w), for the guided pass.
+
+    An unmatched query gets empty ones, and so attends everywhere.
+    """
     guide = torch.zeros_like(output.predictions[-1].masks, dtype=torch.bool)
     at_stride_8 = targets.masks[:, :, ::8, ::8].bool()
     guide[matched.image, matched.query] = at_stride_8[matched.target]
@@ -331,7 +340,11 @@ def overall_loss(
 # Ours. The paper ends here: `plus_loss` takes the place of Eq. 3 for --variant plus.
 
 QUERIES_AN_OBJECT = 4
-QUALITY = 8.0
+INSIDE = 0.3  # a cell is in an object if it has this share of the cover of the object's best cell
+WITHOUT_SHADOW = 0.3  # the quality of a perfect object with a wrong shadow
+JITTER = 0.5  # on the quality, when queries are chosen, so that poor ones learn too
+
+QUALITY = 8.0  # the terms' weights
 DENSE_BCE = 2.0
 FINE = 2.0
 VOTE = 2.0
@@ -348,7 +361,8 @@ def dense_loss(logits: Tensor, truth: Tensor) -> Tensor:
     overlap = 2 * (p * truth).sum(2)
     dice = 1 - (overlap + 1) / (p.square().sum(2) + truth.square().sum(2) + 1)
     bce = F.binary_cross_entropy_with_logits(logits, truth, reduction="none").sum(2)
-    area = p.detach().sum(2) + truth.sum(2) + truth.shape[2] / 500
+    least_area = truth.shape[2] / 500  # or an empty mask would weigh without bound
+    area = p.detach().sum(2) + truth.sum(2) + least_area
     return (DICE * dice + DENSE_BCE * bce / area).sum(1)
 
 
@@ -361,7 +375,7 @@ def pairwise_quality(logits: Tensor, truth: Tensor) -> Tensor:
     areas = truth.square().sum(2)[:, None] + p.square().sum(2)
     iou = common / (areas - common + 1e-3)
     shadow_iou = iou[..., 1:].prod(2)  # 1 for single masks
-    return iou[..., 0] * (0.3 + 0.7 * shadow_iou)
+    return iou[..., 0] * (WITHOUT_SHADOW + (1 - WITHOUT_SHADOW) * shadow_iou)
 
 
 def choose_queries(quality: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
@@ -370,9 +384,9 @@ def choose_queries(quality: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
     One query an object gives a short run too little to learn from. `quality` and `inside` are
     (T, Q). An object's weights add up to 1, or are all 0 if no query lies in it.
     """
-    merit = (1 + quality) * inside
-    is_own = merit == merit.amax(0)  # a query serves one object
-    merit = (merit + 0.5 * torch.rand_like(merit)) * inside * is_own  # poor ones must learn too
+    fit = (1 + quality) * inside  # above 0 wherever a query is inside
+    eligible = inside & (fit == fit.amax(0))  # a query serves one object
+    merit = (fit + JITTER * torch.rand_like(fit)) * eligible
     best, queries = merit.topk(min(QUERIES_AN_OBJECT, merit.shape[1]))
     chosen = (best > 0).float()
     return queries, chosen / chosen.sum(1, keepdim=True).clamp(min=1)
@@ -407,10 +421,10 @@ def plus_terms(output: Output, image: int, masks: Tensor, labels: Tensor) -> dic
     truth = F.avg_pool2d(fine_truth, 4)  # (T, P, h, w)
     centre = in_cells(centroid(truth), truth)  # (T, P, 2)
     area = truth.sum((2, 3))  # (T, P)
-    per_size = (area > 0) / (area.sqrt() + 3)  # a distance matters less to a large mask
+    per_size = (area > 0) / (area.sqrt() + 3)  # distances count relative to size, plus slack
 
     cover = F.avg_pool2d(truth[:, 0], 2).flatten(1)  # (T, cells of the activation map)
-    inside = cover[:, output.cells[image]] > 0.3 * cover.amax(1, keepdim=True)  # (T, Q)
+    inside = cover[:, output.cells[image]] > INSIDE * cover.amax(1, keepdim=True)  # (T, Q)
 
     layers = []
     for prediction, centres in zip(output.predictions, output.anchors.centres):

@@ -1,4 +1,7 @@
-"""MISS's augmentation for any segmenter: `augment` is Fig. 2, and its parts follow in order.
+"""MISS's augmentation for any segmenter: `augment` is the whole, and its parts follow in order.
+
+Section 3.5, inference on the court's crop alone, is in `inference.Predictor`, with the ensembles
+and test-time sizes of Section 4.2. The command for soups is tools/soup.py.
 
 An image is (H, W, 3) uint8 RGB, and its masks are (N, H, W) bool. A floor is a convex polygon
 (K, 2) of x and y in the image's pixels, as `court.detect_court` finds it (Section 3.1). It may
@@ -169,7 +172,7 @@ def add_noise(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return pixels
 
 
-# Section 3.4: location-based copy-paste
+# Section 3.4: location-based copy-paste. Scaling and covering by depth are our reading.
 
 
 class Cutout(NamedTuple):

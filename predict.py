@@ -6,7 +6,7 @@ It writes overlays, mask PNGs and predictions.json.
 import re
 import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
 
@@ -148,6 +148,17 @@ class Job:
                 self.outputs.write(folder / f"{number:03}{ending}.png", encode_image(mask, ".png"))
 
 
+def new_folder() -> Path:
+    """The first free one of predictions/1, predictions/2 and so on, taken at once."""
+    Path("predictions").mkdir(exist_ok=True)
+    for number in count(1):
+        folder = Path("predictions", str(number))
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -169,9 +180,7 @@ def main(argv: list[str] | None = None) -> int:
     predictor = Predictor(
         *args.weights, threshold=args.threshold, **options.predictor_options(args)
     )
-    numbered = (Path("predictions", str(number)) for number in count(1))
-    args.out = args.out or next(folder for folder in numbered if not folder.exists())
-    args.out.mkdir(parents=True, exist_ok=True)
+    args.out = args.out or new_folder()
     job = Job(predictor, listing, args)
     skipped = job.run()
 

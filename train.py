@@ -31,23 +31,30 @@ from support.muon import Muon
 from support.run import Run, require_finite
 from support.settings import Settings, check_options, describe
 
-# Recipes
+# Recipes. Each changes some of PAPER's settings, and the user's options change any.
+#
+#                        d1 to d3      plus
+#   photos               PAPER         PLUS          the default is d1 on SOBA, and else plus
+#   court frames         COURT         PLUS_COURT    the default is plus
+#   generated scenes     DEMO          PLUS_DEMO     the default is d1
+#   generated courts     COURT_DEMO    COURT_DEMO    the default is plus
 
-# FastInstShadow, Section 4.1
+# FastInstShadow, Section 4.1. The paper starts from FastInst's COCO weights, which --init loads.
 PAPER = {
     "backbone": "imagenet",
     "size": 800,
     "epochs": 100,
     "batch": 4,
     "lr": 1e-4,
-    "backbone_lr": 0.1,
+    "backbone_lr": 0.1,  # FastInst's, like the points
     "points": losses.POINTS,
 }
 WEIGHT_DECAY = 0.05
 WARM_UP = 1000  # steps
 LATE = 0.75  # the share of a run after which Eq. 2 (N = 75) and MISS's weight averaging start
 
-# MISS, Section 4.1, with our rates and windows. No size means the frames' own.
+# MISS, Sections 4.1 and 4.2, but in windows, at our rates, and with FastInstShadow's batch and
+# pretrained backbone. The paper's are --batch 1 --backbone none. No size means the frames' own.
 SHORT = {"lr": 4e-4, "backbone_lr": 0.25, "clip": 1.0}  # for a few thousand steps
 COURT = SHORT | {"epochs": 36, "repeat": 10, "swa": True, "size": None, "window": 320}
 COURT |= {"points": 2048}
@@ -75,35 +82,44 @@ def choose_settings(given: dict[str, Any], images: int, device: torch.device) ->
     papers_setting = task != "court" and (generated or sources.is_soba(given))
     variant = given.get("variant", "d1" if papers_setting else "plus")
 
-    recipe: dict[str, Any] = PAPER | {"variant": variant, "holdout": True}
-    if generated and task == "court":
-        recipe |= COURT_DEMO | {"muon": variant == "plus"}
-    elif generated:
-        recipe |= PLUS_DEMO if variant == "plus" else DEMO
-    elif variant == "plus":
-        recipe |= PLUS_COURT if task == "court" else PLUS
-    elif task == "court":
-        recipe |= COURT
+    recipe = base_recipe(task, variant == "plus", generated) | {"variant": variant, "holdout": True}
     if given.get("composite"):
         recipe["backbone"] = "imagenet"
-    if variant == "plus" and device.type != "cpu":
+    if variant == "plus" and not generated and device.type != "cpu":
         recipe["batch"] = 8
     pieces = machine.world()[1] * given.get("accumulate", 1)
     recipe["batch"] = pieces * math.ceil(recipe["batch"] / pieces)
     settings = Settings(**recipe | given)
 
-    images = settings.scenes if generated else images
+    derived = derived_settings(settings, settings.scenes if generated else images, device)
+    return replace(settings, **derived | given)
+
+
+def base_recipe(task: str, plus: bool, generated: bool) -> dict[str, Any]:
+    """The table above."""
+    if generated and task == "court":
+        return PAPER | COURT_DEMO | {"muon": plus}
+    if generated:
+        return PAPER | (PLUS_DEMO if plus else DEMO)
+    if task == "court":
+        return PAPER | (PLUS_COURT if plus else COURT)
+    return PAPER | (PLUS if plus else {})
+
+
+def derived_settings(settings: Settings, images: int, device: torch.device) -> dict[str, Any]:
+    """The defaults that depend on the other settings, the amount of data and the device."""
     steps_per_epoch = math.ceil(images * settings.repeat / settings.batch)
     derived: dict[str, Any] = {}
-    if variant == "plus" and not generated:
+    if settings.variant != "plus":
+        is_long = settings.epochs * steps_per_epoch >= LONG_RUN
+        derived["box_aware"] = settings.task == "shadow" and is_long
+    elif not settings.generated:
         fewest, most = PLUS_STEPS["cpu" if device.type == "cpu" else "gpu"]
         steps = min(max(VIEWS_AN_IMAGE * images / settings.batch, fewest), most)
         derived["epochs"] = math.ceil(steps / steps_per_epoch)
-        if task != "court":
+        if settings.task != "court":
             derived["window"] = (settings.size or 0) // 32 * 32
-    elif task == "shadow" and variant != "plus":
-        derived["box_aware"] = settings.epochs * steps_per_epoch >= LONG_RUN
-    return replace(settings, **derived | given)
+    return derived
 
 
 def learning_rate(step: int, steps: int) -> float:
@@ -140,8 +156,9 @@ def make_optimizers(model: FIS, settings: Settings, dtype: torch.dtype) -> list[
         for parameter in module.parameters(recurse=False):
             if not parameter.requires_grad:
                 continue
-            is_matrix = decay and min(len(parameter), parameter[0].numel()) >= 16
-            if settings.muon and is_matrix and "backbone" not in name:
+            thinnest_side = min(len(parameter), parameter[0].numel())
+            is_matrix = thinnest_side >= 16  # not a bias, or a last layer with a few outputs
+            if settings.muon and is_matrix and not is_embedding and "backbone" not in name:
                 matrices.append(parameter)
             else:
                 groups.setdefault((rate, decay), []).append(parameter)
@@ -242,7 +259,8 @@ class Trainer:
         box_aware = late and self.settings.box_aware
         statistics = [buffer.clone() for buffer in self.learned_statistics()]
 
-        # Forward, loss and backward. Mask losses average over the whole batch's instances.
+        # Forward, loss and backward. Gradients are averaged over processes and chunks, so each
+        # of those shares divides its mask losses by an equal share of the batch's instances.
         instances = torch.tensor(sum(len(chunk.labels) for chunk in chunks))
         shares = self.processes * len(chunks)
         count = max(int(machine.summed(instances, self.device)), 1) / shares

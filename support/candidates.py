@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fis import Config, FineMasks
+from fis import FineMasks
 from support.sizes import STRIDE
 from support.upsampling import upsample
 
@@ -34,7 +34,12 @@ def resize_image(x: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def read_candidates(
-    outputs: Sequence[Tensor], image: int, size: Sequence[int], floor: float, drop_repeats: bool
+    outputs: Sequence[Tensor],
+    image: int,
+    size: Sequence[int],
+    floor: float,
+    drop_repeats: bool,
+    limit: int = DETECTIONS,
 ) -> Candidates:
     """The likeliest (query, class) pairs of one image of `size`, from `fast.last_outputs`.
 
@@ -45,26 +50,34 @@ def read_candidates(
     class_count = probabilities.shape[1]
     if fine:
         probabilities = probabilities.sqrt()  # an expected IoU; the masks' confidence counts more
-    count = torch.sym_min(DETECTIONS, probabilities.numel())
+    limit = max(limit, DETECTIONS) if drop_repeats else limit  # repeats must not use it up
+    count = torch.sym_min(limit, probabilities.numel())
     probabilities, index = probabilities.flatten().topk(count)
-    keep = probabilities >= probabilities[:1].clamp(max=floor)
-    queries = index // class_count
-    labels = index % class_count
-
-    if drop_repeats and fine:
-        objects = masks[image, queries, :1].clamp(min=-20).sigmoid()
-        keep = keep & ~is_repeat(objects, labels, PLUS_REPEAT_IOU)
-    elif drop_repeats:
-        keep = keep & ~is_repeat(masks[image, queries] > 0, labels, REPEAT_IOU)
-    kept = keep.nonzero()[:, 0]
-    torch._check(kept.shape[0] > 0)
+    likely = indices_of(probabilities >= probabilities[:1].clamp(max=floor))
+    queries = index[likely] // class_count
+    labels = index[likely] % class_count
 
     if fine:
-        logits = FineMasks(masks, *fine).of(image, queries[kept])
+        logits = FineMasks(masks, *fine).of(image, queries)
         logits = without_specks(unpadded(logits, size, stride=2))
     else:
-        logits = unpadded(masks[image, queries[kept]].float(), size, STRIDE)
-    return Candidates(probabilities[kept], labels[kept], logits)
+        logits = unpadded(masks[image, queries].float(), size, STRIDE)
+    found = Candidates(probabilities[likely], labels, logits)
+    if not drop_repeats:
+        return found
+
+    order = mask_scores(found, plus=bool(fine)).mean(1).sort(descending=True).indices
+    compared = logits[:, :1, ::2, ::2] if fine else logits
+    iou = PLUS_REPEAT_IOU if fine else REPEAT_IOU
+    first = order[indices_of(~is_repeat((compared > 0)[order], labels[order], iou))]
+    return Candidates(*(tensor[first] for tensor in found))
+
+
+def indices_of(flags: Tensor) -> Tensor:
+    """Where the flags (N,) are true. At least one is, which an exporter cannot know."""
+    indices = flags.nonzero()[:, 0]
+    torch._check(indices.shape[0] > 0)
+    return indices
 
 
 def unpadded(logits: Tensor, size: Sequence[int], stride: int) -> Tensor:
@@ -74,10 +87,10 @@ def unpadded(logits: Tensor, size: Sequence[int], stride: int) -> Tensor:
 
 
 def is_repeat(masks: Tensor, labels: Tensor, iou: float) -> Tensor:
-    """Which (N,) of the masks (N, P, h, w), in 0..1, overlap an earlier one's in every part."""
+    """Which (N,) of the boolean masks (N, P, h, w) overlap an earlier one's in every part."""
     masks = masks.flatten(2).transpose(0, 1).float()  # (P, N, cells)
     common = masks @ masks.mT
-    area = masks.square().sum(2)
+    area = masks.sum(2)
     union = area[:, None] + area[..., None] - common
     same = (common > iou * union).all(0) & (labels[:, None] == labels)
     order = torch.arange(labels.shape[0], device=labels.device)
@@ -86,7 +99,7 @@ def is_repeat(masks: Tensor, labels: Tensor, iou: float) -> Tensor:
 
 def without_specks(logits: Tensor) -> Tensor:
     """Clear what lies far outside the bulk of each mask: a stray cell ruins its box."""
-    inside = (logits > 0).float()
+    inside = logits.clamp(min=0).sign_()
     far = []
     for profile in (inside.sum(3), inside.sum(2)):  # the area in each row, then in each column
         share = profile.cumsum(2) / profile.sum(2, keepdim=True).clamp(min=1)
@@ -105,17 +118,18 @@ def without_specks(logits: Tensor) -> Tensor:
 
 def confidence(logits: Tensor) -> Tensor:
     """The mean probability inside each mask of (..., H, W)."""
-    inside = (logits > 0).float()
-    total = (logits.clamp(min=0).sigmoid() * inside).sum((-2, -1))
-    return total / inside.sum((-2, -1)).clamp(min=1)
+    inside = logits.clamp(min=0)
+    area = inside.sign().sum((-2, -1))
+    above_half = inside.sigmoid_().sub_(0.5).sum((-2, -1))  # zero outside the mask
+    return (above_half + area / 2) / area.clamp(min=1)
 
 
-def mask_scores(candidates: Candidates, config: Config) -> Tensor:
+def mask_scores(candidates: Candidates, plus: bool) -> Tensor:
     """Each mask's score (N, P). A detection's is their mean."""
     probabilities, _, logits = candidates
-    if config.plus:  # a pair is only right if both masks are
+    if plus:  # a pair is only right if both masks are
         pair = probabilities * confidence(logits).prod(1)
-        return pair[:, None].expand(-1, config.parts)
+        return pair[:, None].expand(-1, logits.shape[1])
 
     # FastInst's: the class probability times the confidence of the mask at the input's size.
     if torch.compiler.is_exporting():

@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -89,7 +89,9 @@ def kernels(device: torch.device, compiled: bool = False) -> AbstractContextMana
 def mixed_precision(device: torch.device, dtype: torch.dtype, compiled: bool) -> Iterator[None]:
     """The context of a forward pass in training."""
     autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
-    with autocast, kernels(device, compiled):
+    # Splitting the graph at DistributedDataParallel's buckets fails once shapes change.
+    whole_graph = torch._dynamo.config.patch(optimize_ddp=False) if compiled else nullcontext()
+    with autocast, kernels(device, compiled), whole_graph:
         yield
 
 

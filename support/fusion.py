@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from support.candidates import DETECTIONS, OUTSIDE, Candidates, resize_image
+from support.candidates import OUTSIDE, Candidates, resize_image
 from support.masks import Patch
 
 VOTING_FLOOR = 0.1  # a view's candidate votes from this probability,
@@ -81,9 +81,9 @@ class Ballot:
                 y, x = Patch.of(placed.max(0) > 0, region[1].start, region[0].start).region
                 self.boxes.append((x.start, y.start, x.stop, y.stop))
 
-    def fused(self, parts: int) -> Candidates:
-        """The likeliest detections. More than an image keeps, as masks are yet to be scored."""
-        best = heapq.nlargest(3 * DETECTIONS, self.count(), key=lambda found: found[0])
+    def fused(self, parts: int, limit: int) -> Candidates:
+        """The likeliest detections. More than the limit, as masks are yet to be scored."""
+        best = heapq.nlargest(3 * limit, self.count(), key=lambda found: found[0])
         logits = np.array([logits for _, _, logits in best], np.float32)
         return Candidates(
             torch.tensor([probability for probability, _, _ in best]),

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fis import FIS, VARIANTS, Config, DinoBackbone, read_checkpoint, transfer
+from support.images import is_generated
 from support.labels import Labels
 from support.settings import Settings
 
@@ -50,7 +51,7 @@ def configure(settings: Settings, labels: Labels) -> Config:
         crop=court and settings.crop,
         dinov2=settings.backbone == "dinov2",
         composite=settings.composite,
-        generated=settings.generated,
+        generated=is_generated(labels.records[0].path),
         **VARIANTS[settings.variant],
     )
     if settings.init:

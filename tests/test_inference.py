@@ -125,7 +125,7 @@ def test_masks_are_bilinear_upsampling(size, device):
     quality = ((p * (p > 0.5)).sum((2, 3)) / (p > 0.5).sum((2, 3))).nan_to_num()
     certain = candidates.Candidates(torch.ones(6, device=device), None, logits.to(device))
     torch.testing.assert_close(
-        candidates.mask_scores(certain, Config()).cpu(), quality, atol=1e-4, rtol=0
+        candidates.mask_scores(certain, plus=False).cpu(), quality, atol=1e-4, rtol=0
     )
     assert torch.equal(found.soft_masks.cpu() > 0.5, masks) and found.soft_masks[0].std() > 0.1
 

@@ -71,6 +71,8 @@ def test_direction_loss():
     targets = pairs([(0, 0, 8, 8), (40, 32, 56, 48)])  # the shadow's centre is at (6, 5)
     loss = losses.direction_loss(field, Prediction(None, masks), targets, FIRST)
     assert loss == approx(0.1 * ((2 - 0.5 * 0.5) + 0.5 * 0.2**2 / 0.5))
+    cut_off = pairs([(0, 0, 8, 8), (0, 0, 0, 0)])
+    assert losses.direction_loss(field, Prediction(None, masks), cut_off, FIRST) == 0
 
 
 def output_with(masks, cells):

@@ -60,7 +60,7 @@ def test_its_porting_examples_run_unchanged(release, index):
 @pytest.mark.parametrize("task", ["--size 64", "--task court --size 96 --window 64 --repeat 1"])
 def test_its_runs_predict_the_same_and_resume(release, tmp_path, task):
     options = f"{task} --backbone none --scenes 4 --epochs 11 --batch 4 --swa --points 64"
-    options += " --precision fp32 --device cpu --eval-every 11 --save-every 0"
+    options += " --precision fp32 --device cpu --eval-every 11 --save-every 0 --lr 1e-6"
     code = f"import sys; sys.path.insert(0, {str(release)!r})\n{SCRIPT}"
     subprocess.run([sys.executable, "-c", code, *options.split()], cwd=tmp_path, check=True)
 

@@ -6,7 +6,6 @@ An interrupted study continues where it stopped.
 
 import os
 import subprocess
-import sys
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -20,7 +19,7 @@ from metrics import Figures
 from miss import uniform_soup
 from support import options, run_folder
 from support.labels import Labels, read_annotations
-from support.launcher import module_of
+from support.launcher import python_line
 from support.layouts import require_split
 from support.scoring import score_model
 from support.sources import read_sources
@@ -77,8 +76,8 @@ COLUMNS = {
 
 def train(folder: Path, row: Row, arguments: list[str], threads: int) -> None:
     """Train in another process, whose output goes to a log beside the folder."""
-    module = [module_of("knock_out"), row.without] if row.without else [module_of("train")]
-    command = [sys.executable, "-m", *module, *arguments, "--out", str(folder), "--resume"]
+    start = [*python_line("knock_out"), row.without] if row.without else python_line("train")
+    command = [*start, *arguments, "--out", str(folder), "--resume"]
     folder.parent.mkdir(parents=True, exist_ok=True)
     print(f"training {folder}", flush=True)
     with Path(f"{folder}.log").open("a") as log:

@@ -40,7 +40,7 @@ from support import machine, options, scenes, starting
 from support.coco_file import PAIR_CATEGORIES
 from support.images import read_image, write_image
 from support.labels import read_annotations
-from support.launcher import module_of
+from support.launcher import python_line
 from support.masks import draw_mask, encode
 from support.outputs import single_output
 from support.scoring import ground_truth
@@ -72,7 +72,7 @@ def timed(function: Callable[[], Any], runs: int = 5, warm_up: int = 1) -> float
 
 def command(title: str, name: str, *arguments: Any) -> Rows:
     """The time and the peak memory of a command in a new process."""
-    line = [sys.executable, "-c", WATCHER, sys.executable, "-m", module_of(name), *arguments]
+    line = [sys.executable, "-c", WATCHER, *python_line(name), *arguments]
     start = time.perf_counter()
     printed = subprocess.run(list(map(str, line)), check=True, capture_output=True).stdout
     yield f"{title}, with start-up", time.perf_counter() - start, "s"
