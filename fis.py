@@ -163,7 +163,7 @@ class Bottleneck(nn.Module):
 class DeformConv(nn.Conv2d):
     """A 3x3 convolution whose nine taps move by learned offsets (Dai et al., 2017).
 
-    It equals torchvision's deform_conv2d, which is several times slower on a CPU.
+    It equals torchvision's deform_conv2d, and is faster on a CPU: see `bench --only parts`.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

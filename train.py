@@ -299,9 +299,9 @@ class Trainer:
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
         parameters = [p for p in self.model.parameters() if p.grad is not None]
-        norm = nn.utils.get_total_norm([p.grad for p in parameters], foreach=True)  # type: ignore[misc]
+        norm = nn.utils.get_total_norm([p.grad for p in parameters])  # type: ignore[misc]
         if self.settings.clip:
-            nn.utils.clip_grads_with_norm_(parameters, self.settings.clip, norm, foreach=True)
+            nn.utils.clip_grads_with_norm_(parameters, self.settings.clip, norm)
         return norm
 
     def learned_statistics(self) -> list[Tensor]:

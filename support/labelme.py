@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from support.masks import RLE, Patch, Size, polygons_to_rle, union
-from support.reading import Json, located, read_json
+from support.reading import Json, id_key, located, read_json
 
 
 def shape_mask(shape: Json, size: Size) -> RLE:
@@ -60,9 +60,11 @@ def read_labelme(path: Path) -> Json:
             instances: dict[object, Json] = {}
             for number, shape in enumerate(content["shapes"], start=1):
                 group = shape.get("group_id")
-                label = shape["label"].strip().lower()
+                label = id_key(shape["label"] or "").lower()
+                if not label:
+                    raise ValueError(f"shape {number} has no label")
                 new = {"id": number, "image_id": entry["id"], "category_id": label}
-                identity = number if group is None else (label, group)
+                identity = number if group is None else (label, id_key(group))
                 instance = instances.setdefault(identity, new | {"group_id": group, "masks": []})
                 instance["masks"].append(shape_mask(shape, size))
             for instance in instances.values():

@@ -75,6 +75,8 @@ def to_rle(segmentation: Any, frame: Size) -> RLE:
     counts = segmentation["counts"] or [0]
     if isinstance(counts, str):
         counts = counts.encode()
+    elif isinstance(counts, list):
+        counts = [int(run) for run in counts]
     runs = np.array(counts) if isinstance(counts, list) else run_lengths(counts)
     if runs.sum() != height * width or runs.min() < 0:
         raise ValueError(f"its run lengths do not add up to {width}x{height} pixels")

@@ -1,4 +1,7 @@
-"""Mask logits at an image's size, without computing the parts that are known to be empty."""
+"""Mask logits at an image's size, without computing the parts that are known to be empty.
+
+`bench --only parts` times it against F.interpolate.
+"""
 
 import math
 from collections.abc import Iterator
