@@ -320,6 +320,7 @@ def test_two_processes_are_one_larger_batch(run, scenes, tmp_path):
     assert torch.cosine_similarity(a, b, 0) > 0.95 and 0.9 < b.norm() / a.norm() < 1.1
 
 
+@pytest.mark.slow
 def test_the_court_task_learns_on_generated_courts(tmp_path, capsys):
     recipe = "--size 192 --window 128 --scenes 8 --epochs 80 --repeat 1 --eval-every 80 --lr 2e-3"
     call(train, "--task court --backbone none", recipe, "--out", tmp_path)
