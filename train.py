@@ -82,7 +82,8 @@ def choose_settings(given: dict[str, Any], images: int, device: torch.device) ->
     papers_setting = task != "court" and (generated or sources.is_soba(given))
     variant = given.get("variant", "d1" if papers_setting else "plus")
 
-    recipe = base_recipe(task, variant == "plus", generated) | {"variant": variant, "holdout": True}
+    recipe = base_recipe(task, variant == "plus", generated)
+    recipe |= {"variant": variant, "holdout": True}
     if given.get("composite"):
         recipe["backbone"] = "imagenet"
     if variant == "plus" and not generated and device.type != "cpu":
