@@ -320,7 +320,7 @@ class Predictor:
         for each in passes:
             for detected, window, weight in self.windows(image, each):
                 ballot.add(detected, window, weight / len(passes), each.flip)
-        fused = ballot.fused(self.config.parts, max(self.limit, DETECTIONS))
+        fused = ballot.fused(self.config.parts, self.threshold, max(self.limit, DETECTIONS))
         return Candidates(*(tensor.to(self.device) for tensor in fused))
 
     def windows(self, image: Tensor, each: Pass) -> Iterator[tuple[Candidates, Any, Tensor]]:

@@ -59,9 +59,9 @@ class Ballot:
 
         def on_canvas(maps: Tensor) -> np.ndarray:
             maps = maps.flip(3) if flipped else maps
-            return (
-                maps if maps.shape[2:] == self.canvas else resize_image(maps, self.canvas)
-            ).numpy()
+            if maps.shape[2:] != self.canvas:
+                maps = resize_image(maps, self.canvas)
+            return maps.numpy()
 
         weights = on_canvas(weight[None, None])[0, 0]
         region = Patch.of(weights > 0).region
@@ -81,9 +81,10 @@ class Ballot:
                 y, x = Patch.of(placed.max(0) > 0, region[1].start, region[0].start).region
                 self.boxes.append((x.start, y.start, x.stop, y.stop))
 
-    def fused(self, parts: int, limit: int) -> Candidates:
+    def fused(self, parts: int, floor: float, limit: int) -> Candidates:
         """The likeliest detections. More than the limit, as masks are yet to be scored."""
-        best = heapq.nlargest(3 * limit, self.count(), key=lambda found: found[0])
+        likely = (found for found in self.count() if found[0] >= floor)
+        best = heapq.nlargest(3 * limit, likely, key=lambda found: found[0])
         logits = np.array([logits for _, _, logits in best], np.float32)
         return Candidates(
             torch.tensor([probability for probability, _, _ in best]),

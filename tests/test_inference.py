@@ -1,5 +1,6 @@
 import io
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -201,6 +202,15 @@ def test_folding_the_norms_changes_nothing(model, scenes):
     torch.testing.assert_close(
         masks[:, :5], model(image).predictions[-1].masks[:, :5], atol=0.01, rtol=1e-3
     )
+
+
+@pytest.mark.slow
+def test_the_compiled_path_traces_as_one_graph_and_gives_the_same(model, scenes, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
+    predict = Predictor(model, compile=True, device="cpu", precision="fp32")
+    first, _, third = (predict(scenes[1] / "train-00001.jpg") for _ in range(3))
+    assert predict.networks[0].fast and len(first) > 0
+    torch.testing.assert_close(third.scores, first.scores, atol=1e-4, rtol=0)
 
 
 @gpu
