@@ -769,7 +769,7 @@ class DinoBackbone(ResNet50d):
 
         super().__init__(width, (*depths[:2], 1, 1))
         del self.layer3, self.layer4
-        vit: Any = timm.create_model(self.NAME, weight_init="skip")
+        vit: Any = timm.create_model(self.NAME)
         self.vit = vit
         self.channels[3:] = [len(self.BLOCKS) * vit.embed_dim, vit.embed_dim]
 

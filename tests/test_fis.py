@@ -221,7 +221,6 @@ def test_an_anchored_mask_does_not_claim_a_distant_twin():
 def test_the_dinov2_backbone_gives_timms_features():
     torch.manual_seed(0)
     backbone = fis.DinoBackbone(8, (1, 1)).eval()
-    backbone.vit.init_weights()
     images = torch.randn(1, 3, 592, 592)  # 37 x 37 patches, as it was trained
     resized = F.interpolate(images, 518, mode="bilinear")
     theirs = backbone.vit.forward_intermediates(
