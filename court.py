@@ -23,10 +23,10 @@ CANNY_THRESHOLDS = 50, 150
 HOUGH = {"threshold": 60, "minLineLength": 40, "maxLineGap": 3}
 
 # Room for people beyond the floor, as shares of the frame's longer side
-HEADROOM = 0.12
+HEADROOM = 0.115
 SIDEROOM = 0.04
 FOOTROOM = 0.075
-MIN_FOOTROOM = 0.01
+MIN_FOOTROOM = 0.025
 
 # Floor. Colour distances are in 8-bit Lab.
 LAB_WEIGHTS = np.array([0.35, 1, 1], np.float32)  # glare and shade change mostly lightness
@@ -39,6 +39,7 @@ MIN_CONTACT = 20  # a patch joins if this many of its pixels are within a person
 MIN_OVERLAP = 0.2  # or if this share of it lies in the floor's hull,
 FAR_SLACK = 8  # provided that it rises no more than this above the floor
 SQUARE = np.ones((3, 3), np.uint8)
+LEG = np.ones((7, 3), np.uint8)  # what is rough over this much is more than a painted line
 
 # Court or not
 FLOOR_SHARE = 0.08, 0.75  # of the frame, at least and at most
@@ -73,7 +74,8 @@ def detect_court(rgb: np.ndarray) -> Court:
 
     small = shrink(rgb)
     lines = find_lines(small)
-    floor = find_floor(small)
+    colours, smooth = surface(small)
+    floor = find_floor(colours, smooth)
     found = is_court(small, floor, lines)
 
     # Back to the frame's pixels. The 0.5 is a pixel's centre.
@@ -82,7 +84,8 @@ def detect_court(rgb: np.ndarray) -> Court:
     polygon = (floor.astype(np.float32) + 0.5) * scale
     if not found:
         return Court(whole, corners, lines, found=False)
-    return Court(crop_box(lines, polygon, width, height), polygon, lines, found=True)
+    near = nearest_occupied(floor, smooth) * scale[1]
+    return Court(crop_box(lines, polygon, near, width, height), polygon, lines, found=True)
 
 
 def shrink(rgb: np.ndarray) -> np.ndarray:
@@ -105,41 +108,45 @@ def find_lines(rgb: np.ndarray) -> np.ndarray:
 
 
 def crop_box(
-    lines: np.ndarray, floor: np.ndarray, width: int, height: int
+    lines: np.ndarray, floor: np.ndarray, near: float, width: int, height: int
 ) -> tuple[int, int, int, int]:
     """Lines 5, 6 and 8-11 of Algorithm 1: x0, y0, x1, y1 from lines (L, 4) and floor (K, 2).
 
-    The top and the bottom come from the floor, because lines abound in the stands.
+    The top and the bottom come from the floor, because lines abound in the stands. Below the row
+    `near` the floor is bare.
     """
     min_w = width / 15
     max_w = width * 14 / 15
     max_h = height * 8 / 9
     hull_xs = np.concatenate([lines[:, 0], lines[:, 2], floor[:, 0]])  # only their extent matters
     far = floor[:, 1].min()
-    near = floor[:, 1].max()
     size = max(width, height)
 
     left = min(min_w, hull_xs.min()) - SIDEROOM * size
     right = max(max_w, hull_xs.max()) + SIDEROOM * size  # the paper prints min_w here
     top = far - HEADROOM * size  # the paper's 50 pixels, grown to the height of a person
     bottom = min(max_h, near + FOOTROOM * size)
-    bottom = max(bottom, near + MIN_FOOTROOM * size)  # max_h must not cut the floor itself
+    bottom = max(bottom, near + MIN_FOOTROOM * size)  # max_h must not cut someone on the floor
     return max(int(left), 0), max(int(top), 0), min(int(right), width), min(int(bottom), height)
 
 
 # Section 3.2 needs the floor itself. How it is found is ours.
 
 
-def find_floor(rgb: np.ndarray) -> np.ndarray:
+def surface(rgb: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The colours (h, w, 3) without the thin lines, and where (h, w) they are smooth."""
+    without_lines = cv2.medianBlur(rgb, 5)
+    colours = cv2.cvtColor(without_lines, cv2.COLOR_RGB2LAB) * LAB_WEIGHTS
+    roughness = norm(cv2.morphologyEx(colours, cv2.MORPH_GRADIENT, SQUARE))
+    return colours, roughness < MAX_ROUGHNESS
+
+
+def find_floor(colours: np.ndarray, smooth: np.ndarray) -> np.ndarray:
     """The floor's convex hull (K, 2), which spans the people on it. K is 0 if there is none.
 
     Like Canny, this uses two thresholds. A smooth patch may drift far from the floor's colour,
     as wood does under uneven light, but counts only by its pixels that match closely.
     """
-    without_lines = cv2.medianBlur(rgb, 5)
-    colours = cv2.cvtColor(without_lines, cv2.COLOR_RGB2LAB) * LAB_WEIGHTS  # (h, w, 3)
-    roughness = norm(cv2.morphologyEx(colours, cv2.MORPH_GRADIENT, SQUARE))  # (h, w)
-    smooth = roughness < MAX_ROUGHNESS
     distance = norm(colours - floor_colour(colours, smooth))  # (h, w)
 
     bare = Regions(smooth & (distance < LOOSE_MATCH))
@@ -164,6 +171,17 @@ def find_floor(rgb: np.ndarray) -> np.ndarray:
         inside = cv2.fillConvexPoly(np.zeros(floor.shape, np.uint8), hull(floor), 1) > 0
         floor |= painted.select((painted.count(inside) > MIN_OVERLAP * sizes) & is_low)
     return hull(cv2.dilate(floor.astype(np.uint8), SQUARE))  # with the rim, which is never smooth
+
+
+def nearest_occupied(floor: np.ndarray, smooth: np.ndarray) -> int:
+    """The lowest row in which anything covers the floor (K, 2); its near edge if nothing does.
+
+    Someone who stands just in front of the floor covers it too, with the upper body.
+    """
+    inside = cv2.fillConvexPoly(np.zeros(smooth.shape, np.uint8), floor, 1)
+    covered = cv2.morphologyEx(inside * ~smooth, cv2.MORPH_OPEN, LEG)
+    rows = np.flatnonzero(covered.any(1))
+    return int(rows[-1] if len(rows) else floor[:, 1].max())
 
 
 def floor_colour(colours: np.ndarray, smooth: np.ndarray) -> np.ndarray:

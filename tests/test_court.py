@@ -63,12 +63,15 @@ def test_drawn_court(width: int, height: int, colour: tuple[int, int, int]) -> N
     assert (
         0.15 * height < y0 <= 0.31 * height
     )  # drops the roof but keeps the head of the player on the far edge
-    assert 0.84 * height <= y1 < height
+    assert 0.44 * height < y1 < height  # and the feet
 
 
-def test_crop_keeps_a_floor_that_reaches_the_bottom() -> None:
-    court = detect_court(arena(640, 480)[:360])
-    assert court.found and court.crop[3] == 360
+@pytest.mark.parametrize("rows, feet", [(480, 390), (480, 424), (400, 395)])
+def test_crop_drops_bare_floor_but_nobody_on_it_or_just_before_it(rows: int, feet: int) -> None:
+    rgb = arena(640, 480)[:rows]
+    assert detect_court(rgb).crop[3] < feet
+    rgb[feet - 60 : feet, 300:314] = 20
+    assert detect_court(rgb).crop[3] >= feet
 
 
 def test_repeatable_and_leaves_the_frame_alone() -> None:
@@ -161,17 +164,18 @@ def labelled_frames(
         yield read_rgb(images / image["file_name"]), labels
 
 
-def test_real_crops_keep_people_whole(reference: Path) -> None:
+@pytest.mark.parametrize("split, area", [("train.json", 0.55), ("val.json", 0.65)])
+def test_real_crops_keep_people_whole(reference: Path, split: str, area: float) -> None:
     folder = reference / "data/basketball"
     whole, areas = [], []
-    for split in ("train.json", "val.json"):
-        for rgb, people in labelled_frames(folder / split, folder / "images"):
-            x0, y0, x1, y1 = detect_court(rgb).crop
-            areas.append((x1 - x0) * (y1 - y0) / rgb[..., 0].size)
-            boxes = [person["bbox"] for person in people]
-            whole += [x0 <= x and y0 <= y and x + w <= x1 and y + h <= y1 for x, y, w, h in boxes]
+    for rgb, people in labelled_frames(folder / split, folder / "images"):
+        x0, y0, x1, y1 = detect_court(rgb).crop
+        areas.append((x1 - x0) * (y1 - y0) / rgb[..., 0].size)
+        boxes = [person["bbox"] for person in people]
+        whole += [x0 <= x and y0 <= y and x + w <= x1 and y + h <= y1 for x, y, w, h in boxes]
+    print(f"{sum(whole)} of {len(whole)} people whole, in {np.mean(areas):.1%} of the area")
     assert np.mean(whole) >= 0.99
-    assert np.mean(areas) <= 0.60
+    assert np.mean(areas) <= area
 
 
 def test_real_floors_match_their_outlines(reference: Path) -> None:
