@@ -13,56 +13,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fis import FIS
+from support.cpu_kernels import CpuKernels, fuse_bottlenecks
 from support.machine import current
 
 USES = 3  # an input shape is compiled or captured at its third use,
 MAX_SHAPES = 8  # and only so many shapes are
-LOGITS_AT_ONCE = 2**21  # of an attention, so that they stay in the cache
 
 Forward = Callable[[Tensor], tuple[Tensor, ...]]
-
-
-def plain_attention(
-    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **unused: Any
-) -> Tensor:
-    """scaled_dot_product_attention as two products, for a slice of the queries at a time."""
-    rows = max(LOGITS_AT_ONCE // k[..., 0].numel(), 128)
-    keys = k.mT.contiguous()
-    values = v.contiguous()
-    pieces = []
-    for start in range(0, q.shape[2], rows):
-        logits = (q[:, :, start : start + rows] * q.shape[3] ** -0.5) @ keys
-        if attn_mask is not None:
-            allowed = attn_mask[:, :, start : start + rows].view(torch.uint8).to(logits.dtype)
-            logits.add_(allowed - 1, alpha=1e6)
-        pieces.append(logits.softmax(-1) @ values)
-    return torch.cat(pieces, dim=2) if len(pieces) > 1 else pieces[0]
-
-
-def linear_as_convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear through oneDNN, which has twice MKL's speed on AMD processors."""
-    column = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
-    y = F.conv2d(column, weight[..., None, None], bias)
-    return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
 def gathered_bag(index: Tensor, table: Tensor, per_sample_weights: Tensor, **unused: Any) -> Tensor:
     """F.embedding_bag as a gather, which compilers fuse and ONNX has."""
     return (table[index] * per_sample_weights[..., None]).sum(1)
-
-
-class CpuKernels(TorchFunctionMode):
-    """Swaps two operators for equal ones that are faster on a CPU at this network's shapes."""
-
-    def __torch_function__(
-        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        if function is F.scaled_dot_product_attention and args[0].dtype == torch.bfloat16:
-            function = plain_attention
-        elif function is F.linear and args[0].numel() > 2**18:
-            in_float32 = args[0].dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-            function = linear_as_convolution if in_float32 else function
-        return function(*args, **kwargs or {})
 
 
 class TraceableKernels(TorchFunctionMode):
@@ -145,6 +107,8 @@ class Network:
         for parameter in self.model.parameters():  # the buffers, which normalise, stay float32
             layout = torch.channels_last if parameter.ndim == 4 else torch.preserve_format
             parameter.data = parameter.data.to(dtype, memory_format=layout)
+        if device.type == "cpu" and dtype != torch.float16 and not compile:
+            fuse_bottlenecks(self.model)
         self.uses: Counter[torch.Size] = Counter()
         self.fast: dict[torch.Size, Forward] = {}
 

@@ -8,7 +8,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from fis import neighbours
 
 PIXELS_AT_ONCE = 2**26  # of whole masks
 
@@ -31,11 +34,20 @@ def pixel_boxes(masks: Tensor) -> Tensor:
     return torch.stack(low + high, dim=-1) * profiles[0].amax(-1, keepdim=True)
 
 
-def bilinear_matrix(pixels: int, cells: int, device: torch.device) -> Tensor:
-    """(pixels, cells): the weight of each cell in each pixel, along one axis."""
+def taps(pixels: int, cells: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The two cells (pixels, 2) that each pixel reads along one axis, and their weights."""
     position = (torch.arange(pixels, device=device) + 0.5) * (cells / pixels) - 0.5
-    distance = position.clamp(0, cells - 1)[:, None] - torch.arange(cells, device=device)
-    return (1 - distance.abs()).relu()
+    index, weight = neighbours(position.clamp(0, cells - 1), cells)
+    return index.T.contiguous(), weight.T.contiguous()
+
+
+def stretch(maps: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+    """Maps (cells, ., .) to (pixels, ., .), by the `taps` of those pixels."""
+    index = index.clamp(0, len(maps) - 1)  # a cut-out's margin stands for all beyond it
+    rows = F.embedding_bag(
+        index, maps.flatten(1).contiguous(), per_sample_weights=weight, mode="sum"
+    )
+    return rows.unflatten(1, maps.shape[1:])
 
 
 def reach(low: int, high: int, pixels: int, cells: int) -> tuple[slice, slice]:
@@ -51,8 +63,8 @@ def upsample(logits: Tensor, height: int, width: int, whole: bool = False) -> It
     With `whole`, the pieces are few and large in place of many and small, as a GPU prefers.
     """
     count, h, w = logits.shape
-    down = bilinear_matrix(height, h, logits.device)
-    across = bilinear_matrix(width, w, logits.device)
+    y_index, y_weight = taps(height, h, logits.device)
+    x_index, x_weight = taps(width, w, logits.device)
     step = max(PIXELS_AT_ONCE // (height * width), 1) if whole else 1
     boxes = [[0, 0, w, h]] * count if whole else pixel_boxes(logits > 0).tolist()
     for i in range(0, count, step):
@@ -60,4 +72,7 @@ def upsample(logits: Tensor, height: int, width: int, whole: bool = False) -> It
         rows, y = reach(y0, y1, height, h)
         cols, x = reach(x0, x1, width, w)
         masks = slice(i, i + step)
-        yield Piece(masks, rows, cols, down[rows, y] @ logits[masks, y, x] @ across[cols, x].T)
+        cut_out = logits[masks, y, x].permute(2, 0, 1)  # (x, n, y)
+        wide = stretch(cut_out, x_index[cols] - x.start, x_weight[cols]).transpose(0, 2)
+        full = stretch(wide, y_index[rows] - y.start, y_weight[rows])  # (rows, n, cols)
+        yield Piece(masks, rows, cols, full.transpose(0, 1))

@@ -16,7 +16,8 @@ from court import Court
 from fis import FIS, Config, Output, Prediction
 from inference import Found, Predictor
 from support import candidates, floor, upsampling
-from support.fast import MAX_SHAPES, plain_attention
+from support.cpu_kernels import plain_attention
+from support.fast import MAX_SHAPES, Network
 from support.images import read_image
 from support.labels import read_annotations
 from support.masks import Patch
@@ -141,12 +142,27 @@ def test_a_gpus_whole_pieces_are_the_same_upsampling(monkeypatch):
 
 
 def test_plain_attention_is_pytorchs(monkeypatch):
-    monkeypatch.setattr("support.fast.LOGITS_AT_ONCE", 1)
+    monkeypatch.setattr("support.cpu_kernels.LOGITS_AT_ONCE", 1)
     q, k, v = torch.randn(3, 2, 2, 300, 8)
     mask = torch.rand(2, 1, 300, 300) > 0.5
     torch.testing.assert_close(
         plain_attention(q, k, v, mask), F.scaled_dot_product_attention(q, k, v, mask)
     )
+
+
+@pytest.mark.parametrize("size", [(1, 8, 8), (1, 72, 104), (3, 32, 64)])
+@pytest.mark.parametrize("composite", [False, True])
+def test_the_fast_network_gives_the_plain_ones_maps(size, composite):
+    model = FIS(Config(width=8, depths=(2, 2, 2, 2), dim=64, composite=composite)).eval()
+    images = torch.randint(256, (size[0], 3, *size[1:]), dtype=torch.uint8)
+    network = Network(model, torch.device("cpu"), torch.float32, compile=False)
+    maps = []
+    for each in (model, network.model):
+        each.pixel_decoder.register_forward_hook(lambda _, inputs, __: maps.append(inputs))
+    with torch.no_grad():
+        model(images)
+        network(images)
+    torch.testing.assert_close(maps[1], maps[0], atol=1e-4, rtol=1e-4)
 
 
 def test_rle_of_masks_that_touch_the_borders():
