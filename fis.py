@@ -370,7 +370,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """(B, n, D) to the same."""
-        hidden = self.linear1(x).relu()
+        hidden = self.linear1(x).relu_()
         return self.norm(x + self.linear2(hidden))
 
 
@@ -500,6 +500,8 @@ class AssociationDecoder(nn.Module):
     `paths` is another keyword for `parts`, and has nothing to do with the dual path.
     """
 
+    select_cells = staticmethod(select_cells)
+
     def __init__(
         self, layers: int = 1, classes: int = 1, parts: int = 2, dim: int = 256, *, paths: int = 0
     ) -> None:
@@ -521,7 +523,7 @@ class AssociationDecoder(nn.Module):
     def ia_guided_queries(self, e3: Tensor, e4: Tensor) -> tuple[Tensor, Tensor, State]:
         """Section 3.1: the activation map, its best cells, and the state that starts from them."""
         activation = self.activate(e4)
-        cells = select_cells(activation.detach())
+        cells = self.select_cells(activation.detach())
         queries = gather_queries(e4, cells, self.auxiliary)
         query_position = gather_queries(resize(self.positions, e4), cells, self.auxiliary_at)
         state = State(
@@ -663,6 +665,18 @@ class AnchoredDecoder(AssociationDecoder):
         self.anchor: Any = nn.ModuleList(mlp(dim, 4 * parts) for _ in range(layers + 1))
         for branch in (self.vote, *self.anchor):
             start_at_zero(branch[-1])
+
+    @staticmethod
+    def select_cells(activation: Tensor) -> Tensor:
+        """The Q likeliest cells (B, Q), with no more than a head start for local maxima.
+
+        A large image has over Q maxima in its background. If those came first, as in the paper,
+        two people who touch would share one query.
+        """
+        probability = activation.float().softmax(1)[:, :-1].amax(1)  # (B, h/2, w/2)
+        is_peak = probability == F.max_pool2d(probability, 3, stride=1, padding=1)
+        score = (probability * (1 + 10 * is_peak)).flatten(1)
+        return score.topk(torch.sym_min(QUERIES, score.shape[1])).indices
 
     def forward(self, e3: Tensor, e4: Tensor) -> Output:
         """Decode E3 (B, D, h, w) and E4 (B, D, h/2, w/2)."""

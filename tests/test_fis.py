@@ -59,6 +59,12 @@ def test_a_weak_peak_comes_before_a_strong_slope():
     assert select_cells(activation).tolist() == [[0, 3, 1, 4, 2]]
 
 
+def test_plus_takes_a_strong_slope_before_a_faint_peak():
+    probability = torch.tensor([0.9, 0.6, 0.001, 0.01, 0.002, 0.2])
+    activation = torch.stack([probability, 1 - probability]).log().view(1, 2, 1, 6)
+    assert fis.AnchoredDecoder.select_cells(activation)[0, :4].tolist() == [0, 5, 1, 3]
+
+
 @torch.no_grad()
 def test_an_image_does_not_depend_on_its_batch(model):
     images = torch.randint(256, (2, 3, 64, 96), generator=torch.Generator().manual_seed(0))
