@@ -202,7 +202,7 @@ class CourtView:
     """
 
     ZOOM = 0.75, 1.25
-    COPIES_A_WINDOW = 5  # at most
+    COPIES_A_WINDOW = 8  # at most
     COPIES_A_CROP = 14
     DONORS = 2000  # at most about so many are kept
     CACHE = 256 * 2**20  # bytes of decoded frames
@@ -285,7 +285,10 @@ class CourtView:
             anywhere=self.paste == "simple",
             **self.options,
         )
-        image = relight(image, rng)  # ours: other halls have other light
+        # Ours: other halls have other paint and other light.
+        if self.config.plus and rng.random() < 0.5:
+            image = miss.distort_colours(image.reshape(-1, 3), rng).reshape(image.shape)
+        image = relight(image, rng)
         sample = Sample(image, masks[:, None], labels)
         return sample.flipped() if rng.random() < 0.5 else sample
 
@@ -331,6 +334,25 @@ def collate(samples: list[Sample]) -> Batch:
     )
 
 
+def mosaic(batch: Batch) -> Batch:
+    """The batch as one image of two rows, or of one if B is odd. Ours.
+
+    Each scene has one light, and a network that sees one scene at a time comes to rely on that.
+    """
+    count, _, height, width = batch.images.shape
+    rows = 1 if count % 2 else 2
+    canvas = rows * height, count // rows * width
+    image = batch.images.new_zeros((1, *canvas, 3)).permute(0, 3, 1, 2)
+    masks = batch.masks.new_zeros((*batch.masks.shape[:2], *canvas))
+    tiles = zip(batch.images, batch.masks.split(batch.counts), masks.split(batch.counts))
+    for i, (tile, tile_masks, placed) in enumerate(tiles):
+        top = i % rows * height
+        left = i // rows * width
+        image[0, :, top : top + height, left : left + width] = tile
+        placed[:, :, top : top + height, left : left + width] = tile_masks
+    return Batch(image, masks, batch.labels, [len(masks)])
+
+
 @dataclass
 class BatchDataset(torch.utils.data.Dataset):
     """Item `step` is that step's batch. It depends on seed and step alone, so runs resume."""
@@ -342,6 +364,7 @@ class BatchDataset(torch.utils.data.Dataset):
     chunks: int = 1  # pieces of a process's share, for gradient accumulation
     rank: int = 0
     processes: int = 1
+    mosaic_every: int = 0  # steps; 0 for never
 
     def __post_init__(self) -> None:
         self.steps_per_epoch = math.ceil(len(self.records) / self.batch)
@@ -362,4 +385,7 @@ class BatchDataset(torch.utils.data.Dataset):
         for slot in range(self.rank, self.batch, self.processes):
             rng = np.random.default_rng([self.seed, step, slot, 1])
             samples.append(self.view(records[slot], rng))
-        return [collate(samples[chunk :: self.chunks]) for chunk in range(self.chunks)]
+        chunks = [collate(samples[chunk :: self.chunks]) for chunk in range(self.chunks)]
+        if self.mosaic_every and (step + 1) % self.mosaic_every == 0:
+            return [mosaic(chunk) for chunk in chunks]
+        return chunks

@@ -61,13 +61,15 @@ COURT |= {"points": 2048}
 
 # Ours
 PLUS = SHORT | {"backbone": "dinov2", "backbone_lr": 0.125, "muon": True, "batch": 2, "size": 384}
-PLUS_COURT = PLUS | {"size": 768, "window": 384}
+PLUS_COURT = PLUS | {"backbone": "imagenet", "backbone_lr": 0.25, "size": None, "window": 384}
 DEMO = SHORT | {"size": 192, "epochs": 3, "backbone_lr": 0.5, "points": 1024}
-PLUS_DEMO = PLUS | {"size": 192, "epochs": 4, "batch": 4}
+PLUS_DEMO = PLUS | {"size": 192, "epochs": 3, "batch": 4}
 COURT_DEMO = COURT | {"scenes": 100, "size": 384, "epochs": 2, "window": 192, "points": 1024}
-VIEWS_AN_IMAGE = 80  # `plus` sees each image about so often,
+VIEWS_A_FRAME = 200  # `plus` sees a court's frame about so often, as a window shows little of it,
+VIEWS_A_PHOTO = 80  # and any other image so often,
 PLUS_STEPS = {"cpu": (1000, 5000), "gpu": (2000, 20_000)}  # within these numbers of steps
 LONG_RUN = 10_000  # steps; in a short one Eq. 2 costs more accuracy than it gains
+MOSAIC_EVERY = 3  # steps, for `plus` on generated scenes
 MUON_RATE = 3.75  # times AdamW's
 AVERAGE_EVERY = 10  # steps
 PATIENCE = 10  # steps in a row that are not finite
@@ -116,7 +118,8 @@ def derived_settings(settings: Settings, images: int, device: torch.device) -> d
         derived["box_aware"] = settings.task == "shadow" and is_long
     elif not settings.generated:
         fewest, most = PLUS_STEPS["cpu" if device.type == "cpu" else "gpu"]
-        steps = min(max(VIEWS_AN_IMAGE * images / settings.batch, fewest), most)
+        views = VIEWS_A_FRAME if settings.task == "court" else VIEWS_A_PHOTO
+        steps = min(max(views * images / settings.batch, fewest), most)
         derived["epochs"] = math.ceil(steps / steps_per_epoch)
         if settings.task != "court":
             derived["window"] = (settings.size or 0) // 32 * 32
@@ -415,9 +418,9 @@ def make_batches(settings: Settings, labels: Labels, config: Config) -> data.Bat
     if settings.gridmask and settings.task != "court":
         view = partial(data.with_grid_mask, view)
     records = labels.records * settings.repeat
-    return data.BatchDataset(
-        records, view, settings.batch, settings.seed, settings.accumulate, rank, processes
-    )
+    mosaics = MOSAIC_EVERY if config.plus and settings.generated else 0
+    shares = settings.accumulate, rank, processes
+    return data.BatchDataset(records, view, settings.batch, settings.seed, *shares, mosaics)
 
 
 def train(

@@ -89,3 +89,18 @@ def test_an_epoch_shows_each_image_and_processes_split_each_batch():
         x for rank in (0, 1) for x in shown(1, chunks=2, rank=rank, processes=2)
     )
     assert shown(1) != shown(1, seed=1)
+
+
+@pytest.mark.parametrize(("count", "canvas"), [(4, (64, 128)), (3, (32, 192))])
+def test_a_mosaic_keeps_each_mask_on_its_pixels(count, canvas):
+    samples = []
+    for i in range(count):
+        masks = np.zeros((i, 1, 32, 64), bool)  # the first has none
+        masks[..., 3:9, 5 + i : 20] = True
+        image = np.zeros((32, 64, 3), np.uint8)
+        image[3:9, 5 + i : 20] = i
+        samples.append(data.Sample(image, masks, np.full(i, i)))
+    images, masks, labels, counts = data.mosaic(data.collate(samples))
+    assert images.shape == (1, 3, *canvas) and counts == [sum(range(count))]
+    for mask, label in zip(masks, labels):
+        assert (mask[0] == (images[0, 0] == label)).all()

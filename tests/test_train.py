@@ -220,7 +220,13 @@ def test_the_recipe_follows_the_data_and_the_device():
         False,
         True,
     ]
-    assert settings_for(train="a.json", task="court").variant == "plus"
+    court = settings_for(42, train="a.json", task="court")
+    assert (court.variant, court.backbone, court.size, court.epochs) == (
+        "plus",
+        "imagenet",
+        None,
+        200,
+    )
 
 
 def test_init_keeps_the_variant_and_the_size_unless_told_otherwise(run):

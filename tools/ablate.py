@@ -52,7 +52,7 @@ STUDIES = {
         Row("soup of the seeds", "full", "--swa", test="soup"),
         Row("ensemble of the seeds", "full", "--swa", test="ensemble"),
         Row("with GridMask", "gridmask", "--gridmask"),
-        Row("the paper's backbone", "resnet", "--backbone imagenet"),
+        Row("DINOv2", "dinov2", "--backbone dinov2 --backbone-lr 0.125 --size 768"),
         Row("composite backbone", "composite", "--composite"),
         Row("no pretrained weights", "scratch", "--backbone none"),
     ],
@@ -64,6 +64,7 @@ STUDIES = {
         Row("without fine masks", "fine", "--variant plus", without="fine"),
         Row("one query an object", "one", "--variant plus", without="queries"),
         Row("class score in place of quality", "class", "--variant plus", without="quality"),
+        Row("without the loss on extents", "extent", "--variant plus", without="extent"),
         Row("with repeats kept", "plus", "--variant plus", test="repeats"),
     ],
 }
@@ -163,6 +164,8 @@ def main(argv: list[str] | None = None) -> None:
     print(f"| | {' | '.join(columns)} |\n" + "|---" * (1 + len(columns)) + "|")
     for row in rows:
         together = row.test in ("soup", "ensemble")
+        if row.test == "soup" and not run_folder.stored_settings(folders(row)[0]).init:
+            continue  # weights can only be averaged if the seeds began from one --init
         groups = [folders(row)] if together else [[folder] for folder in folders(row)]
         figures = [measure(group, row, args) for group in groups]
         cells = [cell([each[column] or 0 for each in figures]) for column in columns]

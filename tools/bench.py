@@ -1,5 +1,6 @@
 """Time each feature through the interface that users call, beside plain ways to do the same."""
 
+import csv
 import io
 import json
 import platform
@@ -104,7 +105,7 @@ def write_photos(folder: Path, sizes: list[tuple[int, int]]) -> Path:
 class Bench:
     """Each name in PARTS is a method that yields its figures."""
 
-    PARTS = "api", "plus", "commands", "scoring", "training", "court", "parts"
+    PARTS = "api", "plus", "commands", "scoring", "training", "learning", "court", "parts"
 
     def __init__(self, args: Namespace, folder: Path, device: torch.device) -> None:
         self.args = args
@@ -281,6 +282,27 @@ class Bench:
             out = self.folder / variant
             yield from command(f"train.py, {variant}, one epoch", "train", *run, "--out", out)
 
+    def learning(self) -> Rows:
+        """The time to SOAP 70 on generated scenes, from drawing them to the final score.
+
+        The rate falls to zero as a run ends, so each run has a length that is just enough.
+        """
+        runs: dict[str, dict[str, Any]] = {
+            "the d1 demo": {"variant": "d1"},
+            "d1 with Muon": {"variant": "d1", "muon": True, "scenes": 640, "epochs": 2},
+            "plus": {"variant": "plus", "scenes": 800, "epochs": 1},
+        }
+        common = {"device": self.args.device, "precision": self.args.precision, "eval_every": 100}
+        seconds = []
+        for name, run in runs.items():
+            out = self.folder / name
+            seconds.append(timed(partial(train.train, out, **common, **run), 1, 0) / 1000)
+            *_, last = csv.DictReader((out / "metrics.csv").read_text().splitlines())
+            yield f"{name}, {last['step']} steps", seconds[-1], "s"
+            yield "  SOAP", float(last["soap_segm"]), "%"
+            yield "  as a share of the demo's time", 100 * seconds[-1] / seconds[0], "%"
+
+    @torch.no_grad()
     def court(self) -> Rows:
         """MISS's Table 2: time and memory, with and without the crop and augmentation."""
         scenes.write_courts(self.folder / "courts", 1, 1, size=1234)
@@ -293,6 +315,8 @@ class Bench:
             given = {"task": "court", "train": "train.json", "variant": variant}
             config = starting.configure(train.choose_settings(given, 1, self.device), labels)
             model = FIS.load(weights) if weights else FIS(config)
+            if variant == "d1":  # its best case: it finds nothing, so the windows need no vote
+                model.get_parameter("decoder.heads.1.classify.4.bias")[-1] = 20
             ways: dict[str, dict] = {"the crop": {}}
             if variant == "plus":
                 views = {"flip": True, "scales": (1, 1.25)}
