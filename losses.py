@@ -346,15 +346,8 @@ JITTER = 0.5  # on the quality, when queries are chosen, so that poor ones learn
 
 QUALITY = 8.0  # the terms' weights
 DENSE_BCE = 2.0
-EXTENT = 1.5
 FINE = 2.0
 VOTE = 2.0
-
-
-def soft_dice(p: Tensor, truth: Tensor) -> Tensor:
-    """The Dice loss along the last axis, in the form that is 0 when p equals a fractional truth."""
-    overlap = 2 * (p * truth).sum(-1)
-    return 1 - (overlap + 1) / (p.square().sum(-1) + truth.square().sum(-1) + 1)
 
 
 def dense_loss(logits: Tensor, truth: Tensor) -> Tensor:
@@ -362,15 +355,15 @@ def dense_loss(logits: Tensor, truth: Tensor) -> Tensor:
 
     Sampled points miss a small shadow. Here both terms are relative to the mask's own area.
     """
-    # The masks seen from above and from the side: a speck or a lost tip costs a box dearly.
-    extent = sum(soft_dice(logits.amax(axis).sigmoid(), truth.amax(axis)) for axis in (2, 3))
     logits = logits.flatten(2)
     truth = truth.flatten(2)
     p = logits.sigmoid()
+    overlap = 2 * (p * truth).sum(2)
+    dice = 1 - (overlap + 1) / (p.square().sum(2) + truth.square().sum(2) + 1)
     bce = F.binary_cross_entropy_with_logits(logits, truth, reduction="none").sum(2)
     least_area = truth.shape[2] / 500  # or an empty mask would weigh without bound
     area = p.detach().sum(2) + truth.sum(2) + least_area
-    return (DICE * soft_dice(p, truth) + DENSE_BCE * bce / area + EXTENT * extent).sum(1)
+    return (DICE * dice + DENSE_BCE * bce / area).sum(1)
 
 
 @torch.no_grad()

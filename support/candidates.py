@@ -18,7 +18,8 @@ DETECTIONS = 100  # at most, in an image
 OUTSIDE = -10.0  # the logit of what cannot belong to a mask
 REPEAT_IOU = 0.7  # of every mask, for the paper's network
 PLUS_REPEAT_IOU = 0.4  # of the object: several queries learn each one
-SPECKS = 0.05  # of a mask's area, on each side, may lie far from the rest
+SPECK = 0.015  # a piece with less than this share of its mask's weight is stray
+LEAN = 0.5  # added to fine logits: a cell raises the expected IoU well before its odds are even
 
 
 class Candidates(NamedTuple):
@@ -59,7 +60,7 @@ def read_candidates(
 
     if fine:
         logits = FineMasks(masks, *fine).of(image, queries)
-        logits = without_specks(unpadded(logits, size, stride=2))
+        logits = without_specks(unpadded(logits, size, stride=2) + LEAN)
     else:
         logits = unpadded(masks[image, queries].float(), size, STRIDE)
     found = Candidates(probabilities[likely], labels, logits)
@@ -98,22 +99,18 @@ def is_repeat(masks: Tensor, labels: Tensor, iou: float) -> Tensor:
 
 
 def without_specks(logits: Tensor) -> Tensor:
-    """Clear what lies far outside the bulk of each mask: a stray cell ruins its box."""
-    inside = logits.clamp(min=0).sign_()
-    far = []
-    for profile in (inside.sum(3), inside.sum(2)):  # the area in each row, then in each column
-        share = profile.cumsum(2) / profile.sum(2, keepdim=True).clamp(min=1)
-        low = (share < SPECKS).sum(2, keepdim=True)
-        high = (share < 1 - SPECKS).sum(2, keepdim=True)
-        margin = (high - low) / 4 + 2
-        position = torch.arange(profile.shape[2], device=logits.device)
-        beyond = (position < low - margin) | (position > high + margin)
-        # A limb that reaches out there is no speck: only a gap sets something apart.
-        gap = profile == 0
-        gaps = gap.cumsum(2)
-        bulk = gaps.gather(2, torch.where(position < low, low, high).clamp(max=position[-1]))
-        far.append(beyond & (gaps != bulk))
-    return logits.masked_fill(far[0][..., None] | far[1][:, :, None], OUTSIDE)
+    """Clear the small and faint pieces that would ruin the boxes of masks (N, P, h, w).
+
+    A piece is a run of rows, or of columns, between empty ones. It weighs the sum of its logits.
+    """
+    inside = logits.clamp(min=0)
+    light = []
+    for profile in (inside.sum(3), inside.sum(2)):  # the weight of each row, then of each column
+        piece = (profile == 0).cumsum(2)  # its number
+        weights = F.pad(torch.zeros_like(profile), (0, 1)).scatter_add(2, piece, profile)
+        is_light = weights.gather(2, piece) < SPECK * profile.sum(2, keepdim=True)
+        light.append(is_light & (profile > 0))
+    return logits.masked_fill(light[0][..., None] | light[1][:, :, None], OUTSIDE)
 
 
 def confidence(logits: Tensor) -> Tensor:

@@ -300,6 +300,13 @@ def test_specks_go_and_limbs_stay():
     assert ((candidates.without_specks(logits[None, None])[0, 0] > 0).numpy() == thin).all()
 
 
+def test_a_small_piece_stays_if_it_is_sure():
+    body, piece = block(0, 0, 20, 20), block(50, 30, 53, 33)  # as of a shadow beyond a leg
+    for logit, kept in ((5, body | piece), (1, body)):
+        logits = torch.from_numpy(6.0 * body + (logit + 1) * piece - 1).float()
+        assert ((candidates.without_specks(logits[None, None])[0, 0] > 0).numpy() == kept).all()
+
+
 def test_a_threshold_only_shortens_the_list(model, scenes):
     everything, likely = (
         Predictor(model, threshold=t)(scenes[1] / "train-00002.jpg") for t in (0, 0.5)

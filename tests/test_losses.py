@@ -34,18 +34,6 @@ def test_box_aware_bce_weighs_only_false_positives_outside_the_box():
     assert losses.box_aware_bce(logits, truth, outside) == approx((50 * softplus(2) + rest) / 4)
 
 
-def test_a_stray_cell_costs_plus_more_if_it_stretches_the_box():
-    truth = torch.zeros(3, 1, 16, 16)
-    truth[..., 2:8, 2:8] = 1
-    truth[..., 4, 4] = 0
-    logits = 20 * truth - 10
-    logits[1, 0, 4, 4] = 10
-    logits[2, 0, 14, 14] = 10
-    right, within, beyond = losses.dense_loss(logits, truth)
-    assert right == approx(0, abs=0.01)
-    assert beyond - within == approx(2 * losses.EXTENT * (1 - 13 / 14), abs=0.01)
-
-
 def test_dice():
     loss = losses.dice_loss(torch.tensor([[0.0, log(3), -log(3)]]), torch.tensor([[1.0, 1, 0]]))
     assert loss == approx(1 - (2 * 1.25 + 1) / (1.5 + 2 + 1))

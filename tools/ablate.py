@@ -64,7 +64,6 @@ STUDIES = {
         Row("without fine masks", "fine", "--variant plus", without="fine"),
         Row("one query an object", "one", "--variant plus", without="queries"),
         Row("class score in place of quality", "class", "--variant plus", without="quality"),
-        Row("without the loss on extents", "extent", "--variant plus", without="extent"),
         Row("with repeats kept", "plus", "--variant plus", test="repeats"),
     ],
 }

@@ -40,8 +40,6 @@ def main() -> None:
     train.freeze = freeze_part
     if part == "queries":
         losses.QUERIES_AN_OBJECT = 1
-    if part == "extent":
-        losses.EXTENT = 0
     if part == "quality":
         losses.quality_loss = best_query_alone
     train.main(arguments)
