@@ -11,6 +11,7 @@ from support.candidates import OUTSIDE
 SPECK = 0.1  # a piece of a mask this much smaller than its largest is stray
 DOUBT = 0.4  # off the floor a score loses up to this share,
 REACH = 0.03  # over this share of the frame's longer side
+CUT = 0.3  # what is left of the score of someone who stands below the crop
 
 
 def largest_pieces(logits: Tensor) -> Tensor:
@@ -26,5 +27,7 @@ def largest_pieces(logits: Tensor) -> Tensor:
 
 def trust(feet: tuple[float, float], court: Court, size: tuple[int, int]) -> float:
     """People off the floor are mostly spectators. The loss is partial, as the outline can err."""
+    if court.crop[3] <= feet[1] < size[0]:  # cut by the crop's near edge, so farther out still
+        return CUT
     beyond = max(-cv2.pointPolygonTest(court.polygon, feet, True), 0)
     return 1 - DOUBT * (1 - np.exp(-beyond / (REACH * max(size))))

@@ -285,6 +285,10 @@ def test_a_court_model_trusts_the_floor(monkeypatch):
         and len(Predictor(Blobs(size=200, crop=True), court=False)(image)) == 3
     )
     assert len(people(np.zeros_like(image))) == 0
+    monkeypatch.setattr(
+        inference, "detect_court", lambda _: Court((0, 16, 304, 144), polygon, None, True)
+    )
+    assert people(image).boxes[:, 0].tolist() == [list(boxes[0])]  # the crop now cuts the other off
 
 
 def test_specks_go_and_limbs_stay():
