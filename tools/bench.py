@@ -283,9 +283,9 @@ class Bench:
             yield from command(f"train.py, {variant}, one epoch", "train", *run, "--out", out)
 
     def learning(self) -> Rows:
-        """The time to SOAP 70 on generated scenes, from drawing them to the final score.
+        """The time to about SOAP 70 on generated scenes, from drawing them to the final score.
 
-        The rate falls to zero as a run ends, so each run has a length that is just enough.
+        The rate falls to zero as a run ends, so each run's length is chosen beforehand.
         """
         runs: dict[str, dict[str, Any]] = {
             "the d1 demo": {"variant": "d1"},
