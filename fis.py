@@ -500,7 +500,7 @@ class AssociationDecoder(nn.Module):
     `paths` is another keyword for `parts`, and has nothing to do with the dual path.
     """
 
-    select_cells = staticmethod(select_cells)
+    select_cells = staticmethod(select_cells)  # Section 3.1, above; `plus` has its own
 
     def __init__(
         self, layers: int = 1, classes: int = 1, parts: int = 2, dim: int = 256, *, paths: int = 0

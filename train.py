@@ -418,9 +418,17 @@ def make_batches(settings: Settings, labels: Labels, config: Config) -> data.Bat
     if settings.gridmask and settings.task != "court":
         view = partial(data.with_grid_mask, view)
     records = labels.records * settings.repeat
-    mosaics = MOSAIC_EVERY if config.plus and settings.generated else 0
-    shares = settings.accumulate, rank, processes
-    return data.BatchDataset(records, view, settings.batch, settings.seed, *shares, mosaics)
+    mosaic_every = MOSAIC_EVERY if config.plus and settings.generated else 0
+    return data.BatchDataset(
+        records,
+        view,
+        settings.batch,
+        settings.seed,
+        chunks=settings.accumulate,
+        rank=rank,
+        processes=processes,
+        mosaic_every=mosaic_every,
+    )
 
 
 def train(

@@ -48,8 +48,12 @@ class CpuKernels(TorchFunctionMode):
     ) -> Any:
         if function is F.scaled_dot_product_attention and args[0].dtype == torch.bfloat16:
             function = plain_attention
-        elif function is F.linear and args[0].numel() > 2**18:
-            function = function if torch.is_autocast_enabled("cpu") else linear_as_convolution
+        elif (
+            function is F.linear
+            and args[0].numel() > 2**18
+            and not torch.is_autocast_enabled("cpu")
+        ):
+            function = linear_as_convolution
         return function(*args, **kwargs or {})
 
 
