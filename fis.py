@@ -73,7 +73,7 @@ def resize(x: Tensor, like: Tensor) -> Tensor:
 
 def flatten(x: Tensor) -> Tensor:
     """Maps (B, D, h, w) as a sequence (B, L, D)."""
-    return x.flatten(2).transpose(1, 2)
+    return x.permute(0, 2, 3, 1).flatten(1, 2)
 
 
 # Section 3.1: backbone
