@@ -201,7 +201,7 @@ class CourtView:
     options  go to `miss.augment`
     """
 
-    ZOOM = 0.75, 1.25
+    ZOOM = 0.65, 1.15
     COPIES_A_WINDOW = 8  # at most
     COPIES_A_CROP = 14
     DONORS = 2000  # at most about so many are kept
@@ -283,6 +283,7 @@ class CourtView:
             zoom=zoom,
             growth=self.growth,
             anywhere=self.paste == "simple",
+            soft=self.config.plus,
             **self.options,
         )
         # Ours: other halls have other paint and other light.

@@ -42,6 +42,7 @@ def augment(
     style: bool = True,
     anywhere: bool = False,
     gridmask: bool = False,
+    soft: bool = False,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """One training sample: the new image (H, W, 3), masks (N', H, W) and labels (N',).
 
@@ -50,6 +51,7 @@ def augment(
     zoom      the image's scale, relative to the donors' frames
     growth    see `fit_growth`
     anywhere  ignore the floor when pasting: the "simple copy-paste" of Table 1
+    soft      blur the outlines of the copies, which is ours: see `soften`
     """
     # Section 3.2: who is who, from where they stand.
     if roles is None:
@@ -74,7 +76,7 @@ def augment(
             spot = place(donor, image.shape, floor, rng, growth)
         if spot:
             placed.append(spot._replace(scale=spot.scale * zoom))
-    image, masks, labels = paste(image, masks, labels, placed, on_top=anywhere)
+    image, masks, labels = paste(image, masks, labels, placed, on_top=anywhere, soft=soft)
 
     # Section 4.2
     if gridmask and rng.random() < 0.5:
@@ -264,6 +266,7 @@ def paste(
     labels: np.ndarray,
     placed: Sequence[Placed],
     on_top: bool = False,
+    soft: bool = False,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Draw from far to near, so that the nearer covers the farther; `on_top` covers all.
 
@@ -284,6 +287,8 @@ def paste(
         image[rows[shown], cols[shown]] = colours[shown]
         owner[rows[shown], cols[shown]] = len(all_labels)
         all_labels.append(spot.cutout.label)
+    if soft:
+        image = soften(image, owner, first_copy=len(masks))
 
     masks = owner == np.arange(len(all_labels))[:, None, None]
     visible = masks.any((1, 2))
@@ -301,6 +306,20 @@ def pixels_of(spot: Placed, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndar
     cols = cols + round(x - width / 2)
     inside = (rows >= 0) & (rows < shape[0]) & (cols >= 0) & (cols < shape[1])
     return rows[inside], cols[inside], colours[inside]
+
+
+def soften(image: np.ndarray, owner: np.ndarray, first_copy: int) -> np.ndarray:
+    """Ours: blur the image (H, W, 3) along the copies' outlines in the instance map (H, W).
+
+    A cutout's edge is sharper than any that a lens gives, and lies exactly on its label.
+    A network learns to trace that seam, which real people lack.
+    """
+    around = np.ones((3, 3), np.uint8)
+    highest = cv2.dilate(owner, around)
+    lowest = cv2.erode(owner, around)
+    seam = (highest != lowest) & (highest >= first_copy)
+    blurred = cv2.GaussianBlur(image, (0, 0), 0.8)
+    return np.where(seam[..., None], blurred, image)
 
 
 # Section 4.2: GridMask and model soup

@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -93,6 +94,17 @@ def test_the_nearer_covers_the_farther(on_top, colours):
         np.dstack([standing * np.uint8(7)] * 3), standing[None], np.array([7]), placed, on_top
     )
     assert image[[130, 160, 175], 200, 0].tolist() == colours
+
+
+def test_soft_pasting_blurs_the_outlines_of_copies_alone():
+    standing = block(50, 140, 70, 200, SIZE)
+    image = np.dstack([standing * np.uint8(200)] * 3)
+    scene = image, standing[None], np.array([7]), [miss.Placed(figure(200), (200, 230), 1)]
+    hard, masks, _ = miss.paste(*scene)
+    soft, soft_masks, _ = miss.paste(*scene, soft=True)
+    outline = cv2.morphologyEx(masks[1].astype(np.uint8), cv2.MORPH_GRADIENT, np.ones((3, 3))) > 0
+    assert (masks == soft_masks).all()
+    assert ((hard != soft).any(2) == outline).all()
 
 
 def test_grid_mask_varies_in_strength():
