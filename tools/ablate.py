@@ -163,6 +163,8 @@ def main(argv: list[str] | None = None) -> None:
     print(f"| | {' | '.join(columns)} |\n" + "|---" * (1 + len(columns)) + "|")
     for row in rows:
         together = row.test in ("soup", "ensemble")
+        if together and args.seeds == 1:
+            continue
         if row.test == "soup" and not run_folder.stored_settings(folders(row)[0]).init:
             continue  # weights can only be averaged if the seeds began from one --init
         groups = [folders(row)] if together else [[folder] for folder in folders(row)]
