@@ -121,7 +121,11 @@ class Found:
     def masks(self) -> Tensor:
         """(N, P, H, W) bool. For many masks of a large photo, `patches` needs far less memory."""
         x0, y0, x1, y1 = self.crop
-        masks = self.logits.new_zeros((*self.mask_scores.shape, *self.size), dtype=torch.bool)
+        shape = *self.mask_scores.shape, *self.size
+        if self.logits.is_cpu:  # NumPy's zeros take no memory until they are written to
+            masks = torch.from_numpy(np.zeros(shape, bool))
+        else:
+            masks = self.logits.new_zeros(shape, dtype=torch.bool)
         in_crop = masks.flatten(0, 1)[:, y0:y1, x0:x1]
         for piece in self._pieces(whole=not self.logits.is_cpu):
             in_crop[piece.masks, piece.rows, piece.cols] = piece.logits > 0

@@ -20,6 +20,7 @@ REPEAT_IOU = 0.7  # of every mask, for the paper's network
 PLUS_REPEAT_IOU = 0.4  # of the object: several queries learn each one
 SPECK = 0.015  # a piece with less than this share of its mask's weight is stray
 LEAN = 0.5  # added to fine logits: a cell raises the expected IoU well before its odds are even
+PIXELS_AT_ONCE = 2**23  # of the input, times the candidates that a CPU scores together
 
 
 class Candidates(NamedTuple):
@@ -55,23 +56,35 @@ def read_candidates(
     count = torch.sym_min(limit, probabilities.numel())
     probabilities, index = probabilities.flatten().topk(count)
     likely = indices_of(probabilities >= probabilities[:1].clamp(max=floor))
-    queries = index[likely] // class_count
-    labels = index[likely] % class_count
 
-    if fine:
-        logits = FineMasks(masks, *fine).of(image, queries)
-        logits = without_specks(unpadded(logits, size, stride=2) + LEAN)
-    else:
-        logits = unpadded(masks[image, queries].float(), size, STRIDE)
-    found = Candidates(probabilities[likely], labels, logits)
+    def candidates(chosen: Tensor) -> Candidates:
+        """Those at the places `chosen` of the ranking, with their masks."""
+        queries = index[chosen] // class_count
+        if fine:
+            logits = FineMasks(masks, *fine).of(image, queries)
+            logits = without_specks(unpadded(logits, size, stride=2) + LEAN)
+        else:
+            logits = unpadded(masks[image, queries].float(), size, STRIDE)
+        return Candidates(probabilities[chosen], index[chosen] % class_count, logits)
+
     if not drop_repeats:
-        return found
+        return candidates(likely)
 
-    order = mask_scores(found, plus=bool(fine)).mean(1).sort(descending=True).indices
-    compared = logits[:, :1, ::2, ::2] if fine else logits
+    # Most are repeats, and all their fine masks at once would outweigh the network.
+    groups: Sequence[Tensor] = [likely]
+    if masks.is_cpu and not torch.compiler.is_exporting():
+        groups = likely.split(max(PIXELS_AT_ONCE // (size[0] * size[1]), 1))
+    scores = []
+    shapes = []
+    for chosen in groups:
+        some = candidates(chosen)
+        scores.append(mask_scores(some, plus=bool(fine)).mean(1))
+        shapes.append((some.logits[:, :1, ::2, ::2] if fine else some.logits) > 0)
+    order = torch.cat(scores).sort(descending=True).indices
+    ranked = likely[order]
     iou = PLUS_REPEAT_IOU if fine else REPEAT_IOU
-    first = order[indices_of(~is_repeat((compared > 0)[order], labels[order], iou))]
-    return Candidates(*(tensor[first] for tensor in found))
+    repeats = is_repeat(torch.cat(shapes)[order], index[ranked] % class_count, iou)
+    return candidates(ranked[indices_of(~repeats)])
 
 
 def indices_of(flags: Tensor) -> Tensor:

@@ -370,6 +370,16 @@ def test_found_is_a_sequence_with_a_picture(plus_run, scenes):
     assert (coco.decode(records[3]["segmentation"]) == found.masks[1, 1].numpy()).all()
 
 
+def test_scoring_candidates_in_groups_changes_nothing(plus_run, scenes, monkeypatch):
+    predict = Predictor(plus_run / "last.pt", threshold=0, precision="fp32")
+    together = predict(scenes[1] / "train-00001.jpg")
+    monkeypatch.setattr(candidates, "PIXELS_AT_ONCE", 3 * 128 * 128)
+    apart = predict(scenes[1] / "train-00001.jpg")
+    assert len(together) > 1
+    torch.testing.assert_close(apart.logits, together.logits)
+    torch.testing.assert_close(apart.scores, together.scores)
+
+
 def test_plus_goes_in_windows_when_the_input_is_too_large(plus_run, scenes, monkeypatch):
     rgb, predict = read_image(scenes[1] / "train-00001.jpg"), Predictor(plus_run / "last.pt")
     wanted = predict(rgb)
