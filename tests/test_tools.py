@@ -35,6 +35,15 @@ def test_ablate_runs_the_papers_rows_on_both_of_sobas_splits(run, scenes, tmp_pa
     )
 
 
+def test_bench_scores_the_fast_paths_beside_the_plain_one(run, scenes, tmp_path):
+
+    options = "--weights", run / "last.pt", "--labels", scenes[0], "--json", tmp_path / "a.json"
+    call(bench, "--only accuracy", *options)
+    figures = json.loads((tmp_path / "a.json").read_text())["figures"]
+    plain, float32, default = (figure["figure"] for figure in figures)
+    assert plain > 30 and float32 == pytest.approx(plain, abs=0.3) and default > 30
+
+
 def test_bench_reports_its_figures(run, tmp_path):
     call(bench, "--only parts --weights", run / "last.pt", "--json", tmp_path / "a.json")
     figures = json.loads((tmp_path / "a.json").read_text())["figures"]

@@ -1,16 +1,11 @@
 """Time each feature through the interface that users call, beside plain ways to do the same."""
 
 import csv
-import io
 import json
 import platform
-import subprocess
-import sys
 import tempfile
-import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -38,47 +33,31 @@ from fis import FIS, VARIANTS, Config, DeformConv
 from inference import Predictor
 from metrics import FILES
 from support import machine, options, scenes, starting
+from support.candidates import DETECTIONS
 from support.coco_file import PAIR_CATEGORIES
+from support.fast import Network, last_outputs
 from support.images import read_image, write_image
 from support.labels import read_annotations
 from support.launcher import python_line
+from support.layouts import require_split
 from support.masks import draw_mask, encode
 from support.outputs import single_output
-from support.scoring import ground_truth
+from support.scoring import ground_truth, headline, score_model
+from support.timing import Work, in_turns, process_cost, tensor_memory, timed
 from support.video import Video, VideoWriter
 
 KEPT = 10  # detections an image, whatever the weights
 MIXED = (480, 640), (683, 1024), (1024, 768), (154, 220), (720, 1280), (2736, 3648), (600, 600)
 MIXED_SIZES = [*MIXED, (427, 640)]
-# A child inherits its parent's peak memory, so a small process starts the one that is measured.
-WATCHER = """import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 Rows = Iterator[tuple[str, float, str]]  # what, figure, unit
 
 
-def timed(function: Callable[[], Any], runs: int = 5, warm_up: int = 1) -> float:
-    """The median, in milliseconds."""
-    times = []
-    for _ in range(warm_up + runs):
-        start = time.perf_counter()
-        with redirect_stdout(io.StringIO()):
-            function()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        times.append(1000 * (time.perf_counter() - start))
-    return median(times[warm_up:])
-
-
 def command(title: str, name: str, *arguments: Any) -> Rows:
     """The time and the peak memory of a command in a new process."""
-    line = [sys.executable, "-c", WATCHER, *python_line(name), *arguments]
-    start = time.perf_counter()
-    printed = subprocess.run(list(map(str, line)), check=True, capture_output=True).stdout
-    yield f"{title}, with start-up", time.perf_counter() - start, "s"
-    unit = 2**20 if sys.platform == "darwin" else 2**10
-    yield f"{title}, peak memory", int(printed.split()[-1]) / unit, "MiB"
+    seconds, memory = process_cost([*python_line(name), *arguments])
+    yield f"{title}, with start-up", seconds, "s"
+    yield f"{title}, peak memory", memory, "MiB"
 
 
 def masks(predictor: Predictor, image: Any) -> torch.Tensor:
@@ -102,18 +81,36 @@ def write_photos(folder: Path, sizes: list[tuple[int, int]]) -> Path:
     return folder / "labels.json"
 
 
+class PlainNetwork(Network):
+    """fis.py as it stands, in float32 and with PyTorch's own kernels."""
+
+    def __init__(self, model: FIS) -> None:
+        self.model = model
+        self.config = model.config
+
+    def __call__(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return last_outputs(self.model, images)
+
+
 class Bench:
     """Each name in PARTS is a method that yields its figures."""
 
-    PARTS = "api", "plus", "commands", "scoring", "training", "learning", "court", "parts"
+    PREDICTING = "api", "plus", "accuracy", "commands", "scoring", "court", "parts"
+    PARTS = *PREDICTING, "training", "learning"
 
     def __init__(self, args: Namespace, folder: Path, device: torch.device) -> None:
         self.args = args
         self.folder = folder
         self.device = device
         self.size = (640, 853) if device.type == "cpu" else (800, 1216)
-        self.time = partial(timed, runs=7 if device.type == "cpu" else 50, warm_up=4)
+        runs = 9 if device.type == "cpu" else 50
+        self.time = partial(timed, runs=runs, warm_up=4)
+        self.compare = partial(in_turns, runs=runs, warm_up=4)
         self.machine = ["--device", args.device, "--precision", args.precision]
+        self.ways: dict[str, dict] = {"Predictor, float32": {"precision": "fp32"}}
+        self.ways["Predictor, default"] = {}
+        if args.compile:
+            self.ways["Predictor, compiled"] = {"compile": True}
         torch.manual_seed(0)
         self.d1 = FIS.load(args.weights) if args.weights else FIS(Config())
         config = Config(size=384, max_size=640, dinov2=True, **VARIANTS["plus"])
@@ -141,14 +138,6 @@ class Bench:
         """d1, from a host image to full-size masks on the device."""
         height, width = self.size
         rgb = scene(height, width)
-        where = f"{height}x{width}"
-        half = machine.pick_dtype(self.args.precision, self.device)
-        baselines = {}
-        for dtype in dict.fromkeys([torch.float32, half]):
-            rcnn = self.mask_rcnn(dtype, min_size=height, max_size=width)
-            baselines[dtype] = self.time(partial(rcnn, rgb), warm_up=1)
-            yield f"Mask R-CNN R50-FPN, {dtype}, {where}", baselines[dtype], "ms"
-
         model = FIS(replace(self.d1.config, size=height, max_size=2 * height))
         model.load_state_dict(self.d1.state_dict())
         model.eval().to(self.device)
@@ -158,50 +147,78 @@ class Bench:
             logits = model(image.to(self.device)).predictions[-1].masks[0, :KEPT]
             return F.interpolate(logits, scale_factor=8, mode="bilinear") > 0
 
+        half = machine.pick_dtype(self.args.precision, self.device)
+        convolve, convolution_operations = self.large_convolution(half)
+        works = {"one large convolution": convolve, "plain network, float32": plain}
+        for dtype in dict.fromkeys([torch.float32, half]):
+            rcnn = self.mask_rcnn(dtype, min_size=height, max_size=width)
+            works[f"Mask R-CNN R50-FPN, {dtype}"] = partial(rcnn, rgb)
+        predictors = {name: self.predictor(model, **way) for name, way in self.ways.items()}
+        works |= {name: partial(masks, each, rgb) for name, each in predictors.items()}
+
+        times = self.compare(works)
+        for name, took in times.items():
+            yield f"{name}, {height}x{width}", took, "ms"
+            if name in predictors:
+                dtype = torch.float32 if "float32" in name else half
+                for title, theirs in (("at equal precision", dtype), ("in float32", torch.float32)):
+                    baseline = times[f"Mask R-CNN R50-FPN, {theirs}"]
+                    yield f"  against Mask R-CNN {title}", baseline / took, "x"
         with FlopCounterMode(display=False) as counter:
             plain()
-        yield f"plain network, float32, {where}", self.time(plain, warm_up=0), "ms"
+        peak_rate = convolution_operations / times["one large convolution"]
+        rate = counter.get_total_flops() / took
+        yield "  as a share of the rate of one large convolution", 100 * rate / peak_rate, "%"
 
-        ways: dict[str, dict] = {"float32": {"precision": "fp32"}, "default": {}}
-        ways |= {"compiled": {"compile": True}} if self.args.compile else {}
-        for name, way in ways.items():
-            fast = self.predictor(model, **way)
-            took = self.time(partial(masks, fast, rgb))
-            yield f"Predictor, {name}, {where}", took, "ms"
-            equal = baselines[torch.float32 if name == "float32" else half]
-            yield "  against Mask R-CNN at equal precision", equal / took, "x"
-            yield "  against Mask R-CNN in float32", baselines[torch.float32] / took, "x"
-        share = counter.get_total_flops() / took / self.convolution_rate(half)
-        yield "  as a share of the rate of one large convolution", 100 * share, "%"
-
+        fast = predictors[name]  # the last and fastest
         photos = [scene(500, side) for side in range(400, 760, 60)]
         new = median(timed(partial(masks, fast, photo), 1, 0) for photo in photos)
         yield "  each shape new", new, "ms"
         for size in ((154, 220), (3000, 4000)):
             yield f"  from a photo of {size}", timed(partial(masks, fast, scene(*size)), 3), "ms"
-        deep = self.predictor(FIS(replace(model.config, layers=3)), **way)
-        yield f"  d3, {where}", self.time(partial(masks, deep, rgb)), "ms"
+        deep = self.predictor(FIS(replace(model.config, layers=3)), **self.ways[name])
+        yield f"  d3, {height}x{width}", self.time(partial(masks, deep, rgb)), "ms"
 
-    def convolution_rate(self, dtype: torch.dtype) -> float:
-        """Operations a millisecond, of a 3x3 convolution on 256 maps of 160x216."""
+    def large_convolution(self, dtype: torch.dtype) -> tuple[Work, int]:
+        """A 3x3 convolution on 256 maps of 160x216, and its number of operations."""
         layout: Any = {"device": self.device, "dtype": dtype, "memory_format": torch.channels_last}
         x = torch.randn(1, 256, 160, 216).to(**layout)
         weight = torch.randn(256, 256, 3, 3).to(**layout)
-        return 2 * weight.numel() * 160 * 216 / self.time(lambda: F.conv2d(x, weight, padding=1))
+        return partial(F.conv2d, x, weight, padding=1), 2 * weight.numel() * 160 * 216
 
     @torch.no_grad()
     def plus(self) -> Rows:
         """From a photo's file to its masks, each model at its default size and precision."""
         rcnn = self.mask_rcnn(torch.float32)
         fast = self.predictor(self.ours, threshold=0.5 if self.args.plus_weights else 0)
+        path = self.folder / "photo.jpg"
+        works = {"ours": partial(masks, fast, path), "theirs": lambda: rcnn(read_image(path))}
         for size in ((768, 1024), (1080, 1920), (3000, 4000)):
-            path = self.folder / "photo.jpg"
             source = read_image(self.args.photo) if self.args.photo else scene(*size)
             write_image(path, cv2.resize(source, size[::-1]))
-            took = self.time(partial(masks, fast, path))
-            yield f"plus, a JPEG of {size}", took, "ms"
-            baseline = timed(lambda: rcnn(read_image(self.folder / "photo.jpg")), 3)
-            yield "  against Mask R-CNN in float32", baseline / took, "x"
+            times = self.compare(works)
+            yield f"plus, a JPEG of {size}", times["ours"], "ms"
+            yield "  against Mask R-CNN in float32", times["theirs"] / times["ours"], "x"
+
+    def accuracy(self) -> Rows:
+        """Each fast path's SOAP beside the plain network's, for the checkpoints that are given."""
+        given = [path for path in (self.args.weights, self.args.plus_weights) if path]
+        if not given:
+            return  # random weights score nothing on any path
+        file = self.args.labels
+        if not file:
+            scenes.write_shadows(self.folder / "accuracy", train=0, val=500)
+            file = require_split(self.folder / "accuracy", "val")
+        labels = read_annotations(file, pairs=True)
+        for path in given:
+            model = FIS.load(path).to(self.device)
+            plain = self.predictor(model, limit=DETECTIONS)
+            plain.networks = [PlainNetwork(model)]
+            soap = headline(score_model(plain, labels))
+            yield f"{model.config.variant}, plain network, {len(labels.records)} images", soap, "%"
+            for name, way in self.ways.items():
+                fast = self.predictor(model, limit=DETECTIONS, **way)
+                yield f"  {name}", headline(score_model(fast, labels)), "%"
 
     def commands(self) -> Rows:
         """With `plus`."""
@@ -287,10 +304,11 @@ class Bench:
 
         The rate falls to zero as a run ends, so each run's length is chosen beforehand.
         """
+        muon = {"muon": True, "lr": 7e-4, "backbone_lr": 0.3}
         runs: dict[str, dict[str, Any]] = {
             "the d1 demo": {"variant": "d1"},
-            "d1 with Muon": {"variant": "d1", "muon": True, "scenes": 640, "epochs": 2},
-            "plus": {"variant": "plus", "scenes": 800, "epochs": 1},
+            "d1 with Muon": {"variant": "d1", "scenes": 1140, "epochs": 1} | muon,
+            "plus": {"variant": "plus", "scenes": 1000, "epochs": 1},
         }
         common = {"device": self.args.device, "precision": self.args.precision, "eval_every": 100}
         seconds = []
@@ -311,35 +329,27 @@ class Bench:
         rgb = read_image(frame)
         yield f"detect_court, {rgb.shape[:2]}", timed(partial(detect_court, rgb), 15), "ms"
 
-        for variant, weights in (("d1", None), ("plus", self.args.court_weights)):
+        def untrained(variant: str) -> FIS:
             given = {"task": "court", "train": "train.json", "variant": variant}
-            config = starting.configure(train.choose_settings(given, 1, self.device), labels)
-            model = FIS.load(weights) if weights else FIS(config)
-            if variant == "d1":  # its best case: it finds nothing, so the windows need no vote
-                model.get_parameter("decoder.heads.1.classify.4.bias")[-1] = 20
-            ways: dict[str, dict] = {"the crop": {}}
-            if variant == "plus":
-                views = {"flip": True, "scales": (1, 1.25)}
-                ways["the whole frame"] = {"court": False}
-                ways["the crop, augmented"] = views
-                ways["the whole frame, augmented"] = views | {"court": False}
-            for name, way in ways.items():
-                run = partial(self.predictor(model, threshold=0.5, limit=100, **way), rgb)
-                yield f"{variant} on {name}", timed(run, 3), "ms"
-                yield "  peak memory of its tensors", self.tensor_memory(run), "MiB"
+            return FIS(starting.configure(train.choose_settings(given, 1, self.device), labels))
 
-    def tensor_memory(self, function: Callable[[], Any]) -> float:
-        """The most that the function's tensors take at once, without the weights, in MiB."""
-        if self.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            function()
-            return (torch.cuda.max_memory_allocated() - before) / 2**20
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            function()
-        events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]  # type: ignore[union-attr]
-        events.sort(key=lambda event: event.start_ns())
-        return np.cumsum([event.nbytes() for event in events]).max() / 2**20
+        def work(model: FIS, **way: Any) -> Work:
+            return partial(self.predictor(model, threshold=0.5, limit=DETECTIONS, **way), rgb)
+
+        d1 = untrained("d1")  # in its best case: it finds nothing, so the windows need no vote
+        d1.get_parameter("decoder.heads.1.classify.4.bias")[-1] = 20
+        plus = FIS.load(self.args.court_weights) if self.args.court_weights else untrained("plus")
+        views = {"flip": True, "scales": (1, 1.25)}
+        works = {
+            "d1 on the crop": work(d1),
+            "plus on the crop": work(plus),
+            "plus on the whole frame": work(plus, court=False),
+            "plus on the crop, augmented": work(plus, **views),
+            "plus on the whole frame, augmented": work(plus, court=False, **views),
+        }
+        for name, took in in_turns(works).items():
+            yield name, took, "ms"
+            yield "  peak memory of its tensors", tensor_memory(works[name], self.device), "MiB"
 
     @torch.no_grad()
     def parts(self) -> Rows:
@@ -369,6 +379,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--weights", type=Path, help="a d1 checkpoint (default: random, with ragged masks)")
     add("--plus-weights", type=Path, help="a plus checkpoint (default: random)")
     add("--court-weights", type=Path, help="a plus checkpoint for courts (default: random)")
+    add("--labels", type=Path, help="pairs to score the checkpoints on (default: generated)")
     add("--photo", type=Path, help="in place of a generated one")
     add("--video", type=Path, help="in place of a generated one")
     add("--frame", type=Path, help="a court, in place of a generated one")
@@ -377,7 +388,8 @@ def main(argv: list[str] | None = None) -> None:
     options.add_machine_options(parser)
     args = parser.parse_args(argv)
     if args.json:
-        inputs = [args.weights, args.plus_weights, args.court_weights, *(args.results or [])]
+        inputs = [args.weights, args.plus_weights, args.court_weights, args.labels]
+        inputs += args.results or []
         outputs = single_output(args.json, inputs, args.overwrite)
 
     device = machine.pick_device(args.device)
