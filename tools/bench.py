@@ -192,7 +192,8 @@ class Bench:
         rcnn = self.mask_rcnn(torch.float32)
         fast = self.predictor(self.ours, threshold=0.5 if self.args.plus_weights else 0)
         path = self.folder / "photo.jpg"
-        works = {"ours": partial(masks, fast, path), "theirs": lambda: rcnn(read_image(path))}
+        works: dict[str, Work] = {"ours": partial(masks, fast, path)}
+        works["theirs"] = lambda: rcnn(read_image(path))
         for size in ((768, 1024), (1080, 1920), (3000, 4000)):
             source = read_image(self.args.photo) if self.args.photo else scene(*size)
             write_image(path, cv2.resize(source, size[::-1]))
