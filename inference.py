@@ -351,7 +351,7 @@ def weigh_by_floor(found: Found, court: Court) -> Found:
     if not found.config.plus:
         found = replace(found, logits=floor.largest_pieces(found.logits))
     weights = [
-        1 if role == "ball" else floor.trust(feet, court, found.size, found.config.plus)
+        1 if role == "ball" else floor.trust(feet, court, found.size)
         for feet, role in zip(found.feet, found.roles)
     ]
     weight = found.mask_scores.new_tensor(weights)[:, None]

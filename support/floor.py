@@ -1,7 +1,4 @@
-"""What a court's floor says about detections. These rules are ours, not MISS's.
-
-`plus` needs only the doubt of people off the floor. The other two rules are for d1 to d3.
-"""
+"""What a court's floor says about detections. These rules are ours, not MISS's."""
 
 import cv2
 import numpy as np
@@ -28,10 +25,9 @@ def largest_pieces(logits: Tensor) -> Tensor:
     return logits.masked_fill(torch.from_numpy(stray).to(logits.device), OUTSIDE)
 
 
-def trust(feet: tuple[float, float], court: Court, size: tuple[int, int], plus: bool) -> float:
+def trust(feet: tuple[float, float], court: Court, size: tuple[int, int]) -> float:
     """People off the floor are mostly spectators. The loss is partial, as the outline can err."""
-    is_cut_off = court.crop[3] <= feet[1] < size[0]  # by the crop's near edge, so farther out still
-    if is_cut_off and not plus:
+    if court.crop[3] <= feet[1] < size[0]:  # cut by the crop's near edge, so farther out still
         return CUT
     beyond = max(-cv2.pointPolygonTest(court.polygon, feet, True), 0)
     return 1 - DOUBT * (1 - np.exp(-beyond / (REACH * max(size))))

@@ -291,13 +291,6 @@ def test_a_court_model_trusts_the_floor(monkeypatch):
     assert people(image).boxes[:, 0].tolist() == [list(boxes[0])]  # the crop now cuts the other off
 
 
-def test_plus_trusts_someone_on_the_floor_whom_the_crop_cuts_off():
-    polygon = np.array([(0, 100), (300, 100), (300, 200), (0, 200)], np.float32)
-    scene = (112, 144), Court((0, 16, 304, 144), polygon, None, True), (200, 304)
-    assert floor.trust(*scene, plus=True) == 1
-    assert floor.trust(*scene, plus=False) == floor.CUT
-
-
 def test_specks_go_and_limbs_stay():
     person = block(0, 0, 10, 20) | block(12, 0, 16, 10)
     logits = torch.from_numpy((person | block(50, 30, 52, 32)) - 0.5).float()[None, None]
