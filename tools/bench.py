@@ -170,7 +170,7 @@ class Bench:
         rate = counter.get_total_flops() / took
         yield "  as a share of the rate of one large convolution", 100 * rate / peak_rate, "%"
 
-        fast = predictors[name]  # the last and fastest
+        fast = predictors[name]  # the last way: the default, or compiled
         photos = [scene(500, side) for side in range(400, 760, 60)]
         new = median(timed(partial(masks, fast, photo), 1, 0) for photo in photos)
         yield "  each shape new", new, "ms"
