@@ -36,7 +36,6 @@ def test_ablate_runs_the_papers_rows_on_both_of_sobas_splits(run, scenes, tmp_pa
 
 
 def test_bench_scores_the_fast_paths_beside_the_plain_one(run, scenes, tmp_path):
-
     options = "--weights", run / "last.pt", "--labels", scenes[0], "--json", tmp_path / "a.json"
     call(bench, "--only accuracy", *options)
     figures = json.loads((tmp_path / "a.json").read_text())["figures"]

@@ -95,8 +95,17 @@ class PlainNetwork(Network):
 class Bench:
     """Each name in PARTS is a method that yields its figures."""
 
-    PREDICTING = "api", "plus", "accuracy", "commands", "scoring", "court", "parts"
-    PARTS = *PREDICTING, "training", "learning"
+    PARTS = (
+        "api",
+        "plus",
+        "accuracy",
+        "commands",
+        "scoring",
+        "court",
+        "parts",
+        "training",
+        "learning",
+    )
 
     def __init__(self, args: Namespace, folder: Path, device: torch.device) -> None:
         self.args = args
@@ -164,19 +173,21 @@ class Bench:
                 for title, theirs in (("at equal precision", dtype), ("in float32", torch.float32)):
                     baseline = times[f"Mask R-CNN R50-FPN, {theirs}"]
                     yield f"  against Mask R-CNN {title}", baseline / took, "x"
+
+        last = list(self.ways)[-1]  # the default, or compiled: the remaining rows are of this way
         with FlopCounterMode(display=False) as counter:
             plain()
         peak_rate = convolution_operations / times["one large convolution"]
-        rate = counter.get_total_flops() / took
+        rate = counter.get_total_flops() / times[last]
         yield "  as a share of the rate of one large convolution", 100 * rate / peak_rate, "%"
 
-        fast = predictors[name]  # the last way: the default, or compiled
+        fast = predictors[last]
         photos = [scene(500, side) for side in range(400, 760, 60)]
         new = median(timed(partial(masks, fast, photo), 1, 0) for photo in photos)
         yield "  each shape new", new, "ms"
         for size in ((154, 220), (3000, 4000)):
             yield f"  from a photo of {size}", timed(partial(masks, fast, scene(*size)), 3), "ms"
-        deep = self.predictor(FIS(replace(model.config, layers=3)), **self.ways[name])
+        deep = self.predictor(FIS(replace(model.config, layers=3)), **self.ways[last])
         yield f"  d3, {height}x{width}", self.time(partial(masks, deep, rgb)), "ms"
 
     def large_convolution(self, dtype: torch.dtype) -> tuple[Work, int]:
