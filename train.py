@@ -474,6 +474,7 @@ def train(
         epochs_apart = eval_every or math.ceil(chosen.epochs / 6)
         fit(trainer, batches, run, epochs_apart * batches.steps_per_epoch, save_every, workers)
         run.conclude(options.command("predict"))
+        del trainer  # it holds the process group
     return folder
 
 

@@ -1,6 +1,7 @@
 """The device, the precision and the processes that a command runs on."""
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, its default arguments would keep the group alive
 from torch import Tensor
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -62,13 +64,18 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
-    """Join the other processes of a torchrun, if there are any."""
+    """Join the other processes of a torchrun, if there are any.
+
+    Drop any DistributedDataParallel before the end. gloo's threads run until nothing holds the
+    group, and one that is still freeing a tensor as Python exits aborts the process.
+    """
     if not dist.is_torchelastic_launched() or dist.is_initialized():
         yield
         return
     patience = timedelta(hours=6)  # the others wait while the first generates scenes
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience)
     yield
+    gc.collect()
     dist.destroy_process_group()
 
 

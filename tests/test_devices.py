@@ -60,12 +60,28 @@ with machine.process_group(cpu):
     assert counts[0] > 0 and counts[1] == counts[-1], counts
     weights = machine.gathered(trainer.model.decoder.auxiliary.detach())
     assert len(weights) == 2 and torch.equal(*weights)
+    del trainer
+"""
+
+# Lists gloo's threads while a run lasts, and after it.
+LIST_THREADS = """
+import pathlib, sys, train
+
+def gloo_threads():
+    return [f for f in pathlib.Path("/proc/self/task").glob("*/comm") if "gloo" in f.read_text()]
+
+def fit(*args, fit=train.fit):
+    assert gloo_threads()
+    fit(*args)
+
+train.fit = fit
+train.main(sys.argv[1:])
+assert not gloo_threads()
 """
 
 
-@pytest.mark.slow
-def test_compiled_training_in_two_processes_stops_compiling_after_the_second_shape(tmp_path):
-    (tmp_path / "count.py").write_text(COUNT_GRAPHS)
+def in_two_processes(script, folder, *arguments):
+    (folder / "script.py").write_text(script)
     launch = [
         "-m",
         "torch.distributed.run",
@@ -74,4 +90,17 @@ def test_compiled_training_in_two_processes_stops_compiling_after_the_second_sha
         "--nproc-per-node=2",
     ]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-    subprocess.run([sys.executable, *launch, tmp_path / "count.py"], check=True, env=environment)
+    line = [sys.executable, *launch, folder / "script.py", *arguments]
+    subprocess.run(line, check=True, env=environment)
+
+
+@pytest.mark.slow
+def test_compiled_training_in_two_processes_stops_compiling_after_the_second_shape(tmp_path):
+    in_two_processes(COUNT_GRAPHS, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_training_leaves_no_thread_that_could_abort_the_exit(tmp_path):
+    options = "--device cpu --backbone none --size 64 --scenes 4 --epochs 1 --points 64"
+    in_two_processes(LIST_THREADS, tmp_path, *options.split(), "--out", tmp_path / "run")
