@@ -1,5 +1,6 @@
 """Operators that give what PyTorch's give, and are faster on a CPU at this network's shapes."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,29 @@ def plain_attention(
     return torch.cat(pieces, dim=2) if len(pieces) > 1 else pieces[0]
 
 
+def compiled_attention(
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **unused: Any
+) -> Tensor:
+    """The same for torch.compile, which makes one kernel of all between the two products."""
+    logits = (q * q.shape[3] ** -0.5) @ stored(k).mT
+    if attn_mask is not None:  # reading booleans within that kernel makes it 15 times as slow
+        logits = logits + stored(1e6 * (attn_mask.to(q.dtype) - 1))
+    logits = logits - logits.amax(-1, keepdim=True)
+    weights = torch.exp2(logits * math.log2(math.e))  # faster than exp
+    return (weights @ stored(v)) / weights.sum(-1, keepdim=True)
+
+
+def stored(x: Tensor) -> Tensor:
+    """Make the compiler write x out in order, where it would compute it anew at each use."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, x.stride())
+
+
+def transposed_baddbmm(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """torch.baddbmm with the long side first. The compiler gets the result's order for free."""
+    return bias + (right.mT @ left.mT).mT
+
+
 def linear_as_convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear through oneDNN, whose convolutions outrun the matrix products on AMD processors."""
     column = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
@@ -41,13 +65,16 @@ def linear_as_convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None)
 
 
 class CpuKernels(TorchFunctionMode):
-    """Within it, those two take the place of PyTorch's."""
+    """Within it, those take the place of PyTorch's."""
 
     def __torch_function__(
         self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
+        compiling = torch.compiler.is_compiling()
         if function is F.scaled_dot_product_attention and args[0].dtype == torch.bfloat16:
-            function = plain_attention
+            function = compiled_attention if compiling else plain_attention
+        elif function is torch.baddbmm and compiling:
+            function = transposed_baddbmm
         elif (
             function is F.linear
             and args[0].numel() > 2**18

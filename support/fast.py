@@ -120,13 +120,19 @@ class Network:
         with TraceableKernels(), kernels(images.device, compiled=True):
             return last_outputs(self.model, images)
 
+    def compiled(self, device: torch.device) -> Forward:
+        if device.type != "cpu":
+            return torch.compile(self.traceable, dynamic=False)
+        from torch._inductor import config  # here, because it takes a second to import
+
+        # Frozen weights are laid out for oneDNN once, and ReLUs and sums join their convolutions.
+        return config.patch(freezing=True)(torch.compile(self.eager, dynamic=False))
+
     def __call__(self, images: Tensor) -> tuple[Tensor, ...]:
         images = images.contiguous(memory_format=torch.channels_last)
         self.uses[images.shape] += 1
         with current(images.device):
             if self.uses[images.shape] == USES and len(self.fast) < MAX_SHAPES:
-                forward: Forward = self.eager
-                if self.compile:
-                    forward = torch.compile(self.traceable, dynamic=False)
+                forward = self.compiled(images.device) if self.compile else self.eager
                 self.fast[images.shape] = capture(forward, images) if images.is_cuda else forward
             return self.fast.get(images.shape, self.eager)(images)
