@@ -20,7 +20,6 @@ REPEAT_IOU = 0.7  # of every mask, for the paper's network
 PLUS_REPEAT_IOU = 0.4  # of the object: several queries learn each one
 SPECK = 0.015  # a piece with less than this share of its mask's weight is stray
 LEAN = 0.5  # added to fine logits: a cell raises the expected IoU well before its odds are even
-PIXELS_AT_ONCE = 2**23  # of the input, times the candidates that a CPU scores together
 
 
 class Candidates(NamedTuple):
@@ -57,34 +56,32 @@ def read_candidates(
     probabilities, index = probabilities.flatten().topk(count)
     likely = indices_of(probabilities >= probabilities[:1].clamp(max=floor))
 
-    def candidates(chosen: Tensor) -> Candidates:
-        """Those at the places `chosen` of the ranking, with their masks."""
+    def candidates(chosen: Tensor, rough: bool) -> Candidates:
+        """Those at the places `chosen` of the ranking. Rough fine masks have stride 4, not 2."""
         queries = index[chosen] // class_count
-        if fine:
+        if not fine:
+            logits = unpadded(masks[image, queries].float(), size, STRIDE)
+        elif rough:
+            embeddings, features = fine
+            logits = FineMasks(masks, embeddings, F.avg_pool2d(features, 2)).of(image, queries)
+            logits = unpadded(logits, size, stride=4) + LEAN
+        else:
             logits = FineMasks(masks, *fine).of(image, queries)
             logits = without_specks(unpadded(logits, size, stride=2) + LEAN)
-        else:
-            logits = unpadded(masks[image, queries].float(), size, STRIDE)
         return Candidates(probabilities[chosen], index[chosen] % class_count, logits)
 
-    if not drop_repeats:
-        return candidates(likely)
+    if drop_repeats:  # most are, and all their fine masks would outweigh the network
+        likely = likely[without_repeats(candidates(likely, rough=True), plus=bool(fine))]
+    return candidates(likely, rough=False)
 
-    # Most are repeats, and all their fine masks at once would outweigh the network.
-    groups: Sequence[Tensor] = [likely]
-    if masks.is_cpu and not torch.compiler.is_exporting():
-        groups = likely.split(max(PIXELS_AT_ONCE // (size[0] * size[1]), 1))
-    scores = []
-    shapes = []
-    for chosen in groups:
-        some = candidates(chosen)
-        scores.append(mask_scores(some, plus=bool(fine)).mean(1))
-        shapes.append((some.logits[:, :1, ::2, ::2] if fine else some.logits) > 0)
-    order = torch.cat(scores).sort(descending=True).indices
-    ranked = likely[order]
-    iou = PLUS_REPEAT_IOU if fine else REPEAT_IOU
-    repeats = is_repeat(torch.cat(shapes)[order], index[ranked] % class_count, iou)
-    return candidates(ranked[indices_of(~repeats)])
+
+def without_repeats(candidates: Candidates, plus: bool) -> Tensor:
+    """The indices of the candidates that repeat no better one, best first."""
+    order = mask_scores(candidates, plus).mean(1).sort(descending=True).indices
+    logits = candidates.logits[:, :1] if plus else candidates.logits
+    iou = PLUS_REPEAT_IOU if plus else REPEAT_IOU
+    repeats = is_repeat((logits > 0)[order], candidates.labels[order], iou)
+    return order[indices_of(~repeats)]
 
 
 def indices_of(flags: Tensor) -> Tensor:
