@@ -105,6 +105,8 @@ class FusedBottleneck(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         block = self.block
+        if torch.compiler.is_compiling():  # it fuses them itself, and lays out the weights too
+            return block(x)
         y = conv_relu(block.conv2, conv_relu(block.conv1, x))
         add_into = torch.ops.mkldnn._convolution_pointwise_.binary
         return add_into(block.downsample(x), y, *arguments(block.conv3), "add", 1, "relu", [], "")

@@ -107,7 +107,7 @@ class Network:
         for parameter in self.model.parameters():  # the buffers, which normalise, stay float32
             layout = torch.channels_last if parameter.ndim == 4 else torch.preserve_format
             parameter.data = parameter.data.to(dtype, memory_format=layout)
-        if device.type == "cpu" and dtype != torch.float16 and not compile:
+        if device.type == "cpu" and dtype != torch.float16:
             fuse_bottlenecks(self.model)
         self.uses: Counter[torch.Size] = Counter()
         self.fast: dict[torch.Size, Forward] = {}
@@ -121,6 +121,7 @@ class Network:
             return last_outputs(self.model, images)
 
     def compiled(self, device: torch.device) -> Forward:
+        """A forward pass that compiles at its first call, for that shape alone."""
         if device.type != "cpu":
             return torch.compile(self.traceable, dynamic=False)
         from torch._inductor import config  # here, because it takes a second to import

@@ -49,7 +49,7 @@ def add_settings(parser: ArgumentParser) -> None:
 def add_machine_options(parser: ArgumentParser, precision: bool = True) -> None:
     add = parser.add_argument
     add("--device", default="auto", help="cpu, cuda, cuda:1, mps (default: a GPU if any)")
-    add("--compile", action="store_true", help="use torch.compile; meant for GPUs")
+    add("--compile", action="store_true", help="use torch.compile, for long runs at few sizes")
     if precision:
         add("--precision", choices=["auto", *PRECISIONS], default="auto", help="of the network")
 
@@ -103,6 +103,8 @@ def run(main: Callable[[], int | None]) -> None:
     except (ValueError, OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
     except (MemoryError, RuntimeError, cv2.error) as error:
+        if "InvalidCxxCompiler" in str(error):
+            sys.exit("error: --compile needs a C++ compiler; install g++, or leave the option out")
         if not out_of_memory(error):
             raise
         sys.exit("error: out of memory; lower --size or, in training, raise --accumulate")

@@ -85,11 +85,16 @@ def test_sobas_challenge_split(plus_run, scenes, tmp_path, capsys):
     assert "SOBA_challenge_v2.json: 4 images" in printed and "soap_segm" in printed
 
 
-def test_running_out_of_memory_is_one_line(monkeypatch):
+def test_a_lack_of_memory_or_of_a_compiler_is_one_line(monkeypatch):
     monkeypatch.setattr("warnings.formatwarning", None)
     monkeypatch.setattr("gc.freeze", lambda: None)
     with pytest.raises(SystemExit, match="error: out of memory; lower --size"):
         options.run(lambda: torch.empty(2**60, dtype=torch.uint8))
+    with (
+        torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}),
+        pytest.raises(SystemExit, match="error: --compile needs a C"),
+    ):
+        options.run(lambda: torch.compile(lambda x: x + 1)(torch.ones(3)))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,4 +1,5 @@
 import io
+import shutil
 import warnings
 from functools import partial
 
@@ -16,7 +17,7 @@ from court import Court
 from fis import FIS, Config, Output, Prediction
 from inference import Found, Predictor
 from support import candidates, floor, upsampling
-from support.cpu_kernels import plain_attention
+from support.cpu_kernels import compiled_attention, plain_attention
 from support.fast import MAX_SHAPES, Network
 from support.images import read_image
 from support.labels import read_annotations
@@ -141,12 +142,13 @@ def test_a_gpus_whole_pieces_are_the_same_upsampling(monkeypatch):
     torch.testing.assert_close(torch.cat(pieces), wanted, atol=1e-4, rtol=0)
 
 
-def test_plain_attention_is_pytorchs(monkeypatch):
+@pytest.mark.parametrize("attention", [plain_attention, compiled_attention])
+def test_our_attention_is_pytorchs(attention, monkeypatch):
     monkeypatch.setattr("support.cpu_kernels.LOGITS_AT_ONCE", 1)
     q, k, v = torch.randn(3, 2, 2, 300, 8)
     mask = torch.rand(2, 1, 300, 300) > 0.5
     torch.testing.assert_close(
-        plain_attention(q, k, v, mask), F.scaled_dot_product_attention(q, k, v, mask)
+        attention(q, k, v, mask), F.scaled_dot_product_attention(q, k, v, mask)
     )
 
 
@@ -227,6 +229,23 @@ def test_the_compiled_path_traces_as_one_graph_and_gives_the_same(model, scenes,
     first, _, third = (predict(scenes[1] / "train-00001.jpg") for _ in range(3))
     assert predict.networks[0].fast and len(first) > 0
     torch.testing.assert_close(third.scores, first.scores, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_models_compiled_for_a_cpu_keep_their_own_weights_and_masks(plus_run, scenes):
+    """Compiling freezes the weights into the graph, which a second model must not be given."""
+    photo = scenes[1] / "train-00001.jpg"
+    model = FIS.load(plus_run / "last.pt")
+    results = []
+    for _ in range(2):
+        predict = Predictor(model, threshold=0, compile=True, device="cpu", precision="bf16")
+        eager, _, compiled = (predict(photo) for _ in range(3))
+        assert abs(compiled.scores[0] - eager.scores[0]) < 0.02
+        assert iou(compiled.masks, eager.masks[0]).min(1).max() > 0.9
+        results.append(compiled.scores[0])
+        model.decoder.heads[-1].classify[-1].bias.data[-1] += 4  # more of everything is background
+    assert results[1] < results[0] - 0.1
 
 
 @gpu
@@ -363,14 +382,17 @@ def test_found_is_a_sequence_with_a_picture(plus_run, scenes):
     assert (coco.decode(records[3]["segmentation"]) == found.masks[1, 1].numpy()).all()
 
 
-def test_scoring_candidates_in_groups_changes_nothing(plus_run, scenes, monkeypatch):
-    predict = Predictor(plus_run / "last.pt", threshold=0, precision="fp32")
-    together = predict(scenes[1] / "train-00001.jpg")
-    monkeypatch.setattr(candidates, "PIXELS_AT_ONCE", 3 * 128 * 128)
-    apart = predict(scenes[1] / "train-00001.jpg")
-    assert len(together) > 1
-    torch.testing.assert_close(apart.logits, together.logits)
-    torch.testing.assert_close(apart.scores, together.scores)
+def test_dropping_repeats_leaves_the_others_fine_masks_as_they_are(plus_run, scenes):
+    every, distinct = (
+        Predictor(plus_run / "last.pt", threshold=0, precision="fp32", keep_repeats=keep)(
+            scenes[1] / "train-00001.jpg"
+        )
+        for keep in (True, False)
+    )
+    assert 1 < len(distinct) < len(every)
+    for logits in distinct.logits:
+        assert (every.logits - logits).abs().flatten(1).amax(1).min() < 1e-3
+    assert distinct.scores[0] > every.scores[0] - 0.02
 
 
 def test_plus_goes_in_windows_when_the_input_is_too_large(plus_run, scenes, monkeypatch):

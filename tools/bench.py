@@ -116,10 +116,10 @@ class Bench:
         self.time = partial(timed, runs=runs, warm_up=4)
         self.compare = partial(in_turns, runs=runs, warm_up=4)
         self.machine = ["--device", args.device, "--precision", args.precision]
-        self.ways: dict[str, dict] = {"Predictor, float32": {"precision": "fp32"}}
-        self.ways["Predictor, default"] = {}
+        self.fast_ways: dict[str, dict] = {"Predictor, default": {}}
         if args.compile:
-            self.ways["Predictor, compiled"] = {"compile": True}
+            self.fast_ways["Predictor, compiled"] = {"compile": True}
+        self.ways: dict[str, dict] = {"Predictor, float32": {"precision": "fp32"}} | self.fast_ways
         torch.manual_seed(0)
         self.d1 = FIS.load(args.weights) if args.weights else FIS(Config())
         config = Config(size=384, max_size=640, dinov2=True, **VARIANTS["plus"])
@@ -166,6 +166,9 @@ class Bench:
         works |= {name: partial(masks, each, rgb) for name, each in predictors.items()}
 
         times = self.compare(works)
+        with FlopCounterMode(display=False) as counter:  # on a CPU it leaves out attention
+            plain()
+        peak_rate = convolution_operations / times["one large convolution"]
         for name, took in times.items():
             yield f"{name}, {height}x{width}", took, "ms"
             if name in predictors:
@@ -173,22 +176,19 @@ class Bench:
                 for title, theirs in (("at equal precision", dtype), ("in float32", torch.float32)):
                     baseline = times[f"Mask R-CNN R50-FPN, {theirs}"]
                     yield f"  against Mask R-CNN {title}", baseline / took, "x"
+            if name in self.fast_ways:
+                share = counter.get_total_flops() / took / peak_rate
+                yield "  as a share of the rate of one large convolution", 100 * share, "%"
 
-        last = list(self.ways)[-1]  # the default, or compiled: the remaining rows are of this way
-        with FlopCounterMode(display=False) as counter:
-            plain()
-        peak_rate = convolution_operations / times["one large convolution"]
-        rate = counter.get_total_flops() / times[last]
-        yield "  as a share of the rate of one large convolution", 100 * rate / peak_rate, "%"
-
-        fast = predictors[last]
+        default = partial(masks, predictors["Predictor, default"])
         photos = [scene(500, side) for side in range(400, 760, 60)]
-        new = median(timed(partial(masks, fast, photo), 1, 0) for photo in photos)
-        yield "  each shape new", new, "ms"
+        new = median(timed(partial(default, photo), 1, 0) for photo in photos)
+        yield "Predictor, default, each shape new", new, "ms"
         for size in ((154, 220), (3000, 4000)):
-            yield f"  from a photo of {size}", timed(partial(masks, fast, scene(*size)), 3), "ms"
-        deep = self.predictor(FIS(replace(model.config, layers=3)), **self.ways[last])
-        yield f"  d3, {height}x{width}", self.time(partial(masks, deep, rgb)), "ms"
+            yield f"  from a photo of {size}", timed(partial(default, scene(*size)), 3), "ms"
+        for name, way in self.fast_ways.items():
+            deep = self.predictor(FIS(replace(model.config, layers=3)), **way)
+            yield f"d3, {name}, {height}x{width}", self.time(partial(masks, deep, rgb)), "ms"
 
     def large_convolution(self, dtype: torch.dtype) -> tuple[Work, int]:
         """A 3x3 convolution on 256 maps of 160x216, and its number of operations."""
@@ -201,16 +201,19 @@ class Bench:
     def plus(self) -> Rows:
         """From a photo's file to its masks, each model at its default size and precision."""
         rcnn = self.mask_rcnn(torch.float32)
-        fast = self.predictor(self.ours, threshold=0.5 if self.args.plus_weights else 0)
+        threshold = 0.5 if self.args.plus_weights else 0
         path = self.folder / "photo.jpg"
-        works: dict[str, Work] = {"ours": partial(masks, fast, path)}
-        works["theirs"] = lambda: rcnn(read_image(path))
+        works: dict[str, Work] = {"Mask R-CNN": lambda: rcnn(read_image(path))}
+        for name, way in self.fast_ways.items():
+            fast = self.predictor(self.ours, threshold=threshold, **way)
+            works[name] = partial(masks, fast, path)
         for size in ((768, 1024), (1080, 1920), (3000, 4000)):
             source = read_image(self.args.photo) if self.args.photo else scene(*size)
             write_image(path, cv2.resize(source, size[::-1]))
             times = self.compare(works)
-            yield f"plus, a JPEG of {size}", times["ours"], "ms"
-            yield "  against Mask R-CNN in float32", times["theirs"] / times["ours"], "x"
+            for name in self.fast_ways:
+                yield f"plus, {name}, a JPEG of {size}", times[name], "ms"
+                yield "  against Mask R-CNN in float32", times["Mask R-CNN"] / times[name], "x"
 
     def accuracy(self) -> Rows:
         """Each fast path's SOAP beside the plain network's, for the checkpoints that are given."""
