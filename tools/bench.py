@@ -8,6 +8,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -51,6 +52,7 @@ MIXED = (480, 640), (683, 1024), (1024, 768), (154, 220), (720, 1280), (2736, 36
 MIXED_SIZES = [*MIXED, (427, 640)]
 
 Rows = Iterator[tuple[str, float, str]]  # what, figure, unit
+Rival = Callable[[np.ndarray], Any]
 
 
 def command(title: str, name: str, *arguments: Any) -> Rows:
@@ -129,18 +131,25 @@ class Bench:
         defaults = {"threshold": 0, "limit": KEPT, "precision": self.args.precision}
         return Predictor(model, device=self.args.device, **defaults | given)
 
-    def mask_rcnn(self, dtype: torch.dtype, **sizes: int) -> Callable[[np.ndarray], Any]:
-        """torchvision's, with random weights, made to keep as many masks as we do."""
-        kept = {"box_score_thresh": 0, "box_detections_per_img": 2 * KEPT}
-        model = maskrcnn_resnet50_fpn(weights_backbone=None, **kept, **sizes)
-        model.eval().to(self.device)
+    def rivals(self, *dtypes: torch.dtype, **sizes: int) -> dict[str, Rival]:
+        """torchvision's Mask R-CNN R50-FPN with random weights, keeping as many masks as we do.
 
-        def run(rgb: np.ndarray) -> Any:
+        At threshold 0 its NMS gets 1,000 boxes a class, far more than trained weights give at a
+        usual threshold. That slows it with COCO's 90 classes, so the one with 2 is the fairer.
+        """
+
+        def run(model: torch.nn.Module, dtype: torch.dtype, rgb: np.ndarray) -> Any:
             image = torch.from_numpy(rgb).to(self.device).permute(2, 0, 1).contiguous()
             with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
                 return model([image / 255])
 
-        return run
+        rivals: dict[str, Rival] = {}
+        kept = {"box_score_thresh": 0, "box_detections_per_img": 2 * KEPT} | sizes
+        for classes, dtype in product((90, 2), dict.fromkeys(dtypes)):
+            model = maskrcnn_resnet50_fpn(weights_backbone=None, num_classes=classes + 1, **kept)
+            model.eval().to(self.device)
+            rivals[f"Mask R-CNN, {classes} classes, {dtype}"] = partial(run, model, dtype)
+        return rivals
 
     @torch.no_grad()
     def api(self) -> Rows:
@@ -159,9 +168,8 @@ class Bench:
         half = machine.pick_dtype(self.args.precision, self.device)
         convolve, convolution_operations = self.large_convolution(half)
         works = {"one large convolution": convolve, "plain network, float32": plain}
-        for dtype in dict.fromkeys([torch.float32, half]):
-            rcnn = self.mask_rcnn(dtype, min_size=height, max_size=width)
-            works[f"Mask R-CNN R50-FPN, {dtype}"] = partial(rcnn, rgb)
+        rivals = self.rivals(torch.float32, half, min_size=height, max_size=width)
+        works |= {name: partial(rival, rgb) for name, rival in rivals.items()}
         predictors = {name: self.predictor(model, **way) for name, way in self.ways.items()}
         works |= {name: partial(masks, each, rgb) for name, each in predictors.items()}
 
@@ -172,10 +180,8 @@ class Bench:
         for name, took in times.items():
             yield f"{name}, {height}x{width}", took, "ms"
             if name in predictors:
-                dtype = torch.float32 if "float32" in name else half
-                for title, theirs in (("at equal precision", dtype), ("in float32", torch.float32)):
-                    baseline = times[f"Mask R-CNN R50-FPN, {theirs}"]
-                    yield f"  against Mask R-CNN {title}", baseline / took, "x"
+                for rival in rivals:
+                    yield f"  against {rival}", times[rival] / took, "x"
             if name in self.fast_ways:
                 share = counter.get_total_flops() / took / peak_rate
                 yield "  as a share of the rate of one large convolution", 100 * share, "%"
@@ -200,10 +206,14 @@ class Bench:
     @torch.no_grad()
     def plus(self) -> Rows:
         """From a photo's file to its masks, each model at its default size and precision."""
-        rcnn = self.mask_rcnn(torch.float32)
+        rivals = self.rivals(torch.float32)
         threshold = 0.5 if self.args.plus_weights else 0
         path = self.folder / "photo.jpg"
-        works: dict[str, Work] = {"Mask R-CNN": lambda: rcnn(read_image(path))}
+
+        def from_file(rival: Rival) -> Any:
+            return rival(read_image(path))
+
+        works: dict[str, Work] = {name: partial(from_file, each) for name, each in rivals.items()}
         for name, way in self.fast_ways.items():
             fast = self.predictor(self.ours, threshold=threshold, **way)
             works[name] = partial(masks, fast, path)
@@ -213,7 +223,8 @@ class Bench:
             times = self.compare(works)
             for name in self.fast_ways:
                 yield f"plus, {name}, a JPEG of {size}", times[name], "ms"
-                yield "  against Mask R-CNN in float32", times["Mask R-CNN"] / times[name], "x"
+                for rival in rivals:
+                    yield f"  against {rival}", times[rival] / times[name], "x"
 
     def accuracy(self) -> Rows:
         """Each fast path's SOAP beside the plain network's, for the checkpoints that are given."""
