@@ -56,23 +56,21 @@ def read_candidates(
     probabilities, index = probabilities.flatten().topk(count)
     likely = indices_of(probabilities >= probabilities[:1].clamp(max=floor))
 
-    def candidates(chosen: Tensor, rough: bool) -> Candidates:
-        """Those at the places `chosen` of the ranking. Rough fine masks have stride 4, not 2."""
+    def candidates(chosen: Tensor, stride: int) -> Candidates:
+        """Those at the places `chosen` of the ranking, with any fine masks at stride 2 or 4."""
         queries = index[chosen] // class_count
-        if not fine:
-            logits = unpadded(masks[image, queries].float(), size, STRIDE)
-        elif rough:
+        if fine:
             embeddings, features = fine
-            logits = FineMasks(masks, embeddings, F.avg_pool2d(features, 2)).of(image, queries)
-            logits = unpadded(logits, size, stride=4) + LEAN
+            features = F.avg_pool2d(features, 2) if stride == 4 else features
+            logits = FineMasks(masks, embeddings, features).of(image, queries)
+            logits = without_specks(unpadded(logits, size, stride) + LEAN)
         else:
-            logits = FineMasks(masks, *fine).of(image, queries)
-            logits = without_specks(unpadded(logits, size, stride=2) + LEAN)
+            logits = unpadded(masks[image, queries].float(), size, STRIDE)
         return Candidates(probabilities[chosen], index[chosen] % class_count, logits)
 
-    if drop_repeats:  # most are, and all their fine masks would outweigh the network
-        likely = likely[without_repeats(candidates(likely, rough=True), plus=bool(fine))]
-    return candidates(likely, rough=False)
+    if drop_repeats:  # most are, and all their masks at stride 2 would outweigh the network
+        likely = likely[without_repeats(candidates(likely, stride=4), plus=bool(fine))]
+    return candidates(likely, stride=2)
 
 
 def without_repeats(candidates: Candidates, plus: bool) -> Tensor:
